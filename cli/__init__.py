@@ -1,0 +1,1 @@
+"""The `tset` command: a file for each subcommand."""

@@ -1,0 +1,1 @@
+"""Suites of networks, as TOML."""

@@ -1,0 +1,1 @@
+"""Collect checked (program, latency) records for tensor-compiler cost models."""

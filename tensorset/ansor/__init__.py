@@ -1,0 +1,1 @@
+"""TenSet's task files and Ansor's logs."""

@@ -1,0 +1,1 @@
+"""From a loop program to machine code or PTX."""

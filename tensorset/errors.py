@@ -1,0 +1,19 @@
+"""The errors that users are meant to read."""
+
+from collections.abc import Iterable
+
+
+class TensorSetError(Exception):
+    """A failure whose message names the cause and the remedy. It is shown with no traceback."""
+
+
+class UsageError(TensorSetError):
+    """An argument that cannot be right whatever the files hold. The command exits with 2."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, for the end of an error message."""
+    import difflib  # only a failing command pays for it
+
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?" if nearest else ""

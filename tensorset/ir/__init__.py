@@ -1,0 +1,1 @@
+"""Index arithmetic, expressions and tensors."""

@@ -1,0 +1,117 @@
+"""The types and operations of expressions, and what they do to constants."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+Number = bool | int | float
+
+DTYPE_BYTES = {"float32": 4, "int32": 4, "int64": 8, "bool": 1}
+FLOAT32_MAX = 3.4028234663852886e38
+
+_FLOAT = ("float32",)
+_INTEGERS = ("int32", "int64")
+_NUMBERS = _FLOAT + _INTEGERS
+_BOOL = ("bool",)
+
+
+class Operation(NamedTuple):
+    arity: int
+    dtypes: tuple[str, ...]  # of the operands, which all have one type (apart from a condition)
+    result: str | None = None  # None: the operands' type
+    evaluate: Callable[..., Any] | None = None  # None: left to the device, even for constants
+
+
+def _divide(a: Number, b: Number) -> Number:
+    if isinstance(a, float):
+        return a / b
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+# Integer "/" truncates; "//" and "%" round down, as in Python. All three give 0 for a divisor of 0.
+# Integers wrap round. "round" goes to the even neighbour. "min" and "max" of a NaN are unspecified.
+OPERATIONS = {
+    "+": Operation(2, _NUMBERS, None, operator.add),
+    "-": Operation(2, _NUMBERS, None, operator.sub),
+    "*": Operation(2, _NUMBERS, None, operator.mul),
+    "/": Operation(2, _NUMBERS, None, _divide),
+    "//": Operation(2, _INTEGERS, None, operator.floordiv),
+    "%": Operation(2, _INTEGERS, None, operator.mod),
+    "min": Operation(2, _NUMBERS, None, min),
+    "max": Operation(2, _NUMBERS, None, max),
+    "<": Operation(2, _NUMBERS, "bool", operator.lt),
+    "<=": Operation(2, _NUMBERS, "bool", operator.le),
+    "==": Operation(2, _NUMBERS + _BOOL, "bool", operator.eq),
+    "!=": Operation(2, _NUMBERS + _BOOL, "bool", operator.ne),
+    "and": Operation(2, _BOOL, None, operator.and_),
+    "or": Operation(2, _BOOL, None, operator.or_),
+    "not": Operation(1, _BOOL, None, operator.not_),
+    "abs": Operation(1, _NUMBERS, None, abs),
+    "pow": Operation(2, _FLOAT),
+    "select": Operation(3, _NUMBERS + _BOOL),
+    "if": Operation(3, _NUMBERS + _BOOL),
+} | {
+    name: Operation(1, _FLOAT)
+    for name in ("sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "floor", "ceil", "round")
+}
+
+# A reduction's name, and the operation that takes in one more value.
+REDUCERS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
+
+
+def identity(reducer: str, dtype: str) -> Number:
+    """What a reduction starts from. The extremes of float32 are finite, as in TVM."""
+    if reducer in ("sum", "prod"):
+        return convert(reducer == "prod", dtype)
+    if dtype == "float32":
+        return FLOAT32_MAX if reducer == "min" else -FLOAT32_MAX
+    limit = 1 << DTYPE_BYTES[dtype] * 8 - 1
+    return limit - 1 if reducer == "min" else -limit
+
+
+def convert(value: Number, dtype: str) -> Number:
+    """`value` as a `dtype` holds it. A float becomes an integer by truncating and saturating."""
+    if dtype == "float32":
+        return ctypes.c_float(value).value
+    if dtype == "bool":
+        return bool(value)
+    limit = 1 << DTYPE_BYTES[dtype] * 8 - 1
+    if isinstance(value, float):
+        return 0 if math.isnan(value) else int(min(max(value, -limit), limit - 1))
+    return (int(value) + limit) % (2 * limit) - limit
+
+
+class Folded(NamedTuple):
+    """A result that takes no work: the operand at this position, or else `value`."""
+
+    operand: int | None
+    value: Number = 0
+
+
+_NEUTRAL: dict[str, Number] = {"+": 0, "-": 0, "*": 1, "/": 1, "//": 1, "and": True, "or": False}
+# Like TVM, this takes x * 0 for 0, which is what makes Winograd's sparse transforms cheap.
+_ABSORBING: dict[str, Number] = {"*": 0, "and": False, "or": True}
+
+
+def fold(name: str, known: Sequence[Any], dtype: str) -> Folded | None:
+    """Simplify an operation whose operands are constants or, where `known` has None, are not."""
+    if len(known) == 3:
+        return None if known[0] is None else Folded(1 if known[0] else 2)
+    if None not in known:
+        if name == "cast":
+            return Folded(None, convert(known[0], dtype))
+        evaluate = OPERATIONS[name].evaluate
+        if evaluate is None or (name in ("/", "//", "%") and known[1] == 0):
+            return None
+        return Folded(None, convert(evaluate(*known), dtype))
+    if name in _NEUTRAL:
+        for side in (1,) if name in ("-", "/", "//") else (0, 1):
+            if known[side] == _NEUTRAL[name]:
+                return Folded(1 - side)
+            if known[side] is not None and known[side] == _ABSORBING.get(name):
+                return Folded(side)
+    return None

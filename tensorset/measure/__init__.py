@@ -1,0 +1,1 @@
+"""Compiling, checking and timing programs in worker processes."""

@@ -1,0 +1,1 @@
+"""Ansor's steps and search space."""

@@ -1,0 +1,1 @@
+"""The dataset: a folder of immutable Parquet files."""
