@@ -1,0 +1,278 @@
+"""TVM's tensor expressions as a task, with the stages, axes and operands in TVM's order."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Sequence
+from math import prod
+
+from tensorset.ansor.tvm_graph import Node
+from tensorset.ansor.tvm_operations import (
+    BINARY,
+    Value,
+    as_expr,
+    binary,
+    intrinsic,
+    supported_type,
+    unsupported,
+)
+from tensorset.ir import expr as ir
+from tensorset.ir.compute import placeholder
+from tensorset.ir.expr import Expr, Formula, FormulaError, Tensor
+from tensorset.ir.index import Index, Var, constant
+from tensorset.ir.scalars import identity
+from tensorset.tasks.task import Task
+
+MAX_NODES = 20_000  # of a task, a shared one counted at each use; Winograd has about 1,000
+MAX_NESTING = 200  # from an output down to an input; Winograd has about 60
+MAX_WINDOWS = 10_000  # along an axis of an adaptive pool
+
+_REDUCERS = {"tir.Add": "sum", "tir.Mul": "prod", "tir.Max": "max", "tir.Min": "min"}
+_GENERIC_TAGS = ("elemwise", "broadcast", "injective", "comm_reduce")
+
+
+def task_of(tensors: Node) -> Task:
+    """The task of a `ComputeDAG`'s tensors, or a `FormulaError` that says why there is none."""
+    reader = _Reader()
+    listed = [reader.tensor(node) for node in tensors.items]
+    outputs = _outputs(listed, reader.reads)
+    inputs = [tensor for tensor in listed if tensor.formula is None]
+    main = max(reader.labels, key=_iterations, default=None)
+    task = Task.of(*outputs, inputs=inputs, name=reader.labels[main] if main else "")
+    if task.tensors != _post_order(outputs, reader.reads):
+        raise FormulaError("simplifying it would renumber its stages, which steps refer to")
+    return task
+
+
+def _iterations(tensor: Tensor) -> int:
+    return prod(axis.extent for axis in tensor.formula.all_axes) if tensor.formula else 0
+
+
+Reads = dict[Tensor, list[Tensor]]
+
+
+def _outputs(listed: Sequence[Tensor], reads: Reads) -> list[Tensor]:
+    """The stages that nothing reads, as Ansor's topological sort orders them."""
+    found: dict[Tensor, int] = {}
+    stack = list(listed)
+    while stack:
+        if (tensor := stack.pop()) not in found:
+            found[tensor] = len(found)
+            stack += reads[tensor]
+    readers: Reads = {tensor: [] for tensor in found}
+    for tensor in found:
+        for source in reads[tensor]:
+            readers[source].append(tensor)
+    waiting = {tensor: len(reads[tensor]) for tensor in found}
+    ready = sorted((-rank, tensor) for tensor, rank in found.items() if not waiting[tensor])
+    outputs = []
+    while ready:
+        _, tensor = heapq.heappop(ready)
+        if tensor.formula and not readers[tensor]:
+            outputs.append(tensor)
+        for reader in readers[tensor]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, (-found[reader], reader))
+    return outputs
+
+
+def _post_order(outputs: Sequence[Tensor], reads: Reads) -> tuple[Tensor, ...]:
+    order: dict[Tensor, None] = {}
+
+    def visit(tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in order:
+                visit(reads[tensor])
+                order[tensor] = None
+
+    visit(outputs)
+    return tuple(order)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.tensors: dict[int, Tensor] = {}  # by the number of the operation's node
+        self.reads: Reads = {}  # as TVM sees them, before any simplifying
+        self.labels: dict[Tensor, str] = {}
+        self.visited = self.depth = 0
+
+    def count(self, nodes: int = 1) -> None:
+        self.visited += nodes
+        if self.visited > MAX_NODES or self.depth > MAX_NESTING:
+            raise FormulaError(
+                f"it is past the limits of {MAX_NODES:,} nodes and {MAX_NESTING} levels of nesting"
+            )
+
+    def tensor(self, node: Node) -> Tensor:
+        operation = node["op"]
+        if operation.number not in self.tensors:
+            self.depth += 2
+            sizes = node["shape"].items
+            self.count(1 + len(sizes))
+            shape = tuple(map(_size, sizes))
+            name, dtype = operation.literal("name"), supported_type(node)
+            stage = _Stage(self)
+            if operation.kind == "PlaceholderOp":
+                tensor = placeholder(name, shape, dtype)
+            elif operation.kind == "ComputeOp":
+                tensor = Tensor(name, shape, dtype, stage.formula(operation, shape, dtype))
+                tag = operation.literal("tag")
+                self.labels[tensor] = name if tag.startswith(_GENERIC_TAGS) else tag or name
+            else:
+                raise unsupported(operation.kind)
+            self.tensors[operation.number], self.reads[tensor] = tensor, list(stage.reads)
+            self.depth -= 2
+        return self.tensors[operation.number]
+
+
+def _size(node: Node) -> int:
+    if node.kind != "IntImm":
+        raise FormulaError("a size in it is not a fixed number")
+    return int(node.literal("value"))
+
+
+class _Stage:
+    def __init__(self, reader: _Reader) -> None:
+        self.reader = reader
+        self.variables: dict[int, Callable[[], Value]] = {}
+        self.reads: dict[Tensor, None] = {}
+
+    def formula(self, operation: Node, shape: tuple[int, ...], dtype: str) -> Formula:
+        bodies = operation["body"].items
+        if len(bodies) != 1:
+            raise unsupported("a stage with several results, such as argmax")
+        body, reducer, adaptive = bodies[0], None, False
+        spatial = zip(operation["axis"].items, shape, strict=True)
+        axes = tuple(self.bind(node, extent, constant(0)) for node, extent in spatial)
+        reduce_axes, conditions = [], []
+        if body.kind == "tir.Reduce":
+            reducer = self.reducer(body, dtype)
+            for node in body["axis"].items:
+                adaptive |= node["dom"]["extent"].kind != "IntImm"
+                extent = self.index(node["dom"]["extent"])
+                least, most = _extremes(extent)
+                reduce_axes.append(axis := self.bind(node, most, self.index(node["dom"]["min"])))
+                if least < most:
+                    conditions.append(ir.at_least(extent - 1, axis.index))
+            (source,) = body["source"].items
+            value = self.expr(source)
+            inside = ir.all_of(*conditions, self.expr(body["condition"]))
+            value = ir.op("if", inside, value, ir.const(identity(reducer, dtype), dtype))
+        else:
+            value = self.expr(body)
+        hints = operation["attrs"].entries
+        marked = hints.get("auto_scheduler_simplify_const_tensor_indices")
+        names = [name.text for name in marked.items] if marked else []
+        return Formula(
+            axes,
+            value,
+            reducer if reduce_axes else None,
+            tuple(reduce_axes),
+            packed=self.packed(hints.get("layout_free_placeholders")),
+            unrolled=tuple(axis for axis in (*axes, *reduce_axes) if axis.name in names),
+            adaptive=adaptive,
+        )
+
+    def bind(self, node: Node, extent: int, start: Index) -> Var:
+        axis = Var(node["var"]["name"].text, extent)
+        self.variables[node["var"].number] = lambda: axis.index + start
+        return axis
+
+    def reducer(self, node: Node, dtype: str) -> str:
+        combiner = node["combiner"]
+        (result,), (start,) = combiner["result"].items, combiner["identity_element"].items
+        reducer = _REDUCERS.get(result.kind)
+        operands = {side.number for side in combiner["lhs"].items + combiner["rhs"].items}
+        if (
+            reducer is None
+            or {result["a"].number, result["b"].number} != operands
+            or self.expr(start) != ir.const(identity(reducer, dtype), dtype)
+            or (node.has("init") and node["init"].items)
+        ):
+            raise unsupported("a reduction other than a plain sum, product, maximum or minimum")
+        return reducer
+
+    def packed(self, free: Node | None) -> Tensor | None:
+        for node in free.items if free else ():
+            tensor = self.reader.tensors.get(node["op"].number)
+            if tensor and tensor in self.reads and tensor.formula is None:
+                return tensor
+        return None
+
+    def expr(self, node: Node) -> Expr:
+        return as_expr(self.value(node), supported_type(node))
+
+    def index(self, node: Node) -> Index:
+        value = self.value(node)
+        if not isinstance(value, Index):
+            raise unsupported("a loop whose range is not plain index arithmetic")
+        return value
+
+    def value(self, node: Node) -> Value:
+        self.reader.depth += 1
+        self.reader.count()
+        value = self.convert(node)
+        self.reader.depth -= 1
+        return value
+
+    def convert(self, node: Node) -> Value:
+        kind, dtype = node.kind, supported_type(node)
+        match kind:
+            case _ if kind in BINARY:
+                left = node["a"]
+                return binary(kind, self.value(left), self.value(node["b"]), supported_type(left))
+            case "IntImm":
+                number = ir.const(int(node.literal("value")), dtype)
+                return number if dtype == "bool" else constant(int(number.value))
+            case "FloatImm":
+                return ir.const(float(node.literal("value")), dtype)
+            case "tir.Var" | "tir.SizeVar":
+                if node.number not in self.variables:
+                    raise FormulaError("a variable in it has no fixed value")
+                return self.variables[node.number]()
+            case "tir.ProducerLoad":
+                indices = [self.value(index) for index in node["indices"].items]
+                tensor = self.reader.tensor(node["producer"])
+                self.reads[tensor] = None
+                pairs = zip(indices, tensor.shape, strict=True)
+                return tensor[tuple(i if type(i) is Index else _lookup(i, n) for i, n in pairs)]
+            case "tir.Cast":
+                value = self.value(node["value"])
+                if isinstance(value, Index):
+                    return value if dtype.startswith("int") else as_expr(value, dtype)
+                return ir.cast(value, dtype)
+            case "tir.Not":
+                return ir.op("not", self.expr(node["a"]))
+            case "tir.Select":
+                parts = node["condition"], node["true_value"], node["false_value"]
+                return intrinsic("select", [self.value(part) for part in parts], dtype)
+            case "tir.Call":
+                args = [self.value(arg) for arg in node["args"].items]
+                return intrinsic(node["op"].text.removeprefix("tir."), args, dtype)
+            case "tir.Let":
+                self.value(node["value"])  # TVM meets its reads here
+                # Converted anew at each use, so that each counts towards the limits.
+                self.variables[node["var"].number] = lambda: self.value(node["value"])
+                return self.value(node["body"])
+        raise unsupported(kind)
+
+
+def _lookup(value: Value, extent: int) -> Index:
+    assert isinstance(value, Expr)
+    return ir.lookup(value, extent)
+
+
+def _extremes(extent: Index) -> tuple[int, int]:
+    """The smallest and the largest window, where its size depends on the position of the output."""
+    if not extent.terms:
+        return extent.const, extent.const
+    axis, *others = set(extent.leaves())
+    if others or axis.hi >= MAX_WINDOWS:
+        return extent.lo, extent.hi
+    sizes = [_at(extent, position) for position in range(axis.hi + 1)]
+    return min(sizes), max(sizes)
+
+
+def _at(index: Index, position: int) -> int:
+    return index.rebuild(lambda _: constant(position)).const
