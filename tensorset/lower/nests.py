@@ -1,0 +1,163 @@
+"""From a schedule to its loop program."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Expr, Load, Tensor
+from tensorset.ir.index import Index, Var
+from tensorset.ir.scalars import REDUCERS, identity
+from tensorset.lower.program import (
+    Allocate,
+    AllReduce,
+    Block,
+    For,
+    If,
+    Program,
+    Store,
+    UnrollLimit,
+)
+from tensorset.schedule.bounds import Nest, infer_bounds
+from tensorset.schedule.loops import loop_values
+from tensorset.schedule.state import BOUND, THREADS, Annotation, Schedule, ScheduleError
+from tensorset.tasks.validity import MAX_ELEMENTS
+
+MAX_LOOPS = 128  # round one store; real programs have under 50
+
+
+def lower(schedule: Schedule) -> Program:
+    nests = infer_bounds(schedule)
+    lowering = _Lowering(schedule.task.outputs)
+    for nest in nests.values():
+        if len(nest.around) + len(nest.variables) > MAX_LOOPS:
+            raise ScheduleError(f"{nest.stage.name} is inside more than {MAX_LOOPS} loops")
+        lowering.attached[next(reversed(nest.around), None)].append(nest)
+    formulas = [nest.stage.formula for nest in nests.values()]
+    packable = tuple(f.packed for f in formulas if f and f.packed in schedule.task.inputs)
+    return Program(schedule.task, lowering.with_attached(None, ()), packable)
+
+
+class _Lowering:
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        self.outputs = outputs
+        # By the loop that they are computed in; None is the root.
+        self.attached: dict[Var | None, list[Nest]] = defaultdict(list)
+
+    def with_attached(self, var: Var | None, rest: Block) -> Block:
+        """The stages attached in `var`'s loop, then the `rest` of that loop's body."""
+        for nest in reversed(self.attached.get(var, ())):
+            rest = self.stage(nest) + rest
+            if nest.stage.tensor not in self.outputs:
+                rest = (_allocate(nest, rest),)
+        return rest
+
+    def stage(self, nest: Nest) -> Block:
+        stage, formula = nest.stage, nest.stage.formula
+        assert formula is not None
+        offsets, guards = loop_values(stage, nest.extents, nest.variables)
+        point = [span.low + offset for span, offset in zip(nest.box, offsets)]
+        for value, span, extent in zip(point, nest.box, stage.tensor.shape):
+            guards += _box_guards(value, span.low, span.high, span.width, extent)
+        conditions = [ir.at_least(guard, 0) for guard in dict.fromkeys(guards)]
+        target = stage.tensor[tuple(point)]
+        element = ir.rewrite(nest.body, dict(zip(formula.all_axes, point + offsets[len(point) :])))
+        positions = range(len(stage.loops))
+        if formula.reducer is None:
+            return self.loops(nest, positions, _guarded(conditions, Store(target, element)))
+        return self.reduction(nest, formula.reducer, target, element, conditions)
+
+    def reduction(
+        self, nest: Nest, reducer: str, target: Load, element: Expr, conditions: list[Expr]
+    ) -> Block:
+        stage = nest.stage
+        positions = range(len(stage.loops))
+        reducing = [n for n in positions if stage.loops[n].reduces]
+        reduce_vars = {nest.variables[n] for n in reducing}
+        spatial_conditions = [c for c in conditions if reduce_vars.isdisjoint(ir.leaves(c))]
+        outer, inner = positions[: reducing[0]], positions[reducing[0] :]
+        start = ir.const(identity(reducer, target.dtype), target.dtype)
+
+        def update(total: Load) -> Block:
+            # Not `ir.op`, which could fold away the form that marks an accumulation.
+            value = ir.Op(REDUCERS[reducer], (total, element), total.dtype)
+            return _guarded(conditions, Store(total, value))
+
+        threads = [n for n in reducing if _kind(nest, n) in THREADS]
+        if not threads:
+            init = _guarded(spatial_conditions, Store(target, start))
+            init = self.loops(nest, [n for n in inner if n not in reducing], init, copy=True)
+            return self.loops(nest, outer, init + self.loops(nest, inner, update(target)))
+
+        if len(threads) > 1 or len(inner) > len(reducing):
+            raise ScheduleError(
+                f"{stage.name}: a reduction across threads takes one bound loop, "
+                "and no spatial loop inside its reduce loops"
+            )
+        thread = nest.variables[threads[0]]
+        serial = [n for n in inner if n not in threads]
+        if thread in self.attached:
+            raise ScheduleError(f"nothing can be attached in {stage.name}'s bound reduce loop")
+        partial = Tensor(f"{stage.name}.partial", (), target.dtype)[()]
+        body = (
+            Store(partial, start),
+            *self.loops(nest, serial, update(partial)),
+            AllReduce(partial, REDUCERS[reducer], thread),
+            *_guarded(spatial_conditions, Store(target, partial)),
+        )
+        return self.loops(
+            nest, [*outer, *threads], (Allocate(partial.tensor, "local", (), (), body),)
+        )
+
+    def loops(self, nest: Nest, positions: Sequence[int], body: Block, copy: bool = False) -> Block:
+        """`body` inside the loops at `positions`. A `copy` has no attached stage and no pragma."""
+        for position in reversed(positions):
+            loop, var = nest.stage.loops[position], nest.variables[position]
+            kind = _kind(nest, position)
+            if loop.reduces and kind not in (Annotation.SERIAL, Annotation.UNROLL, *THREADS):
+                raise ScheduleError(f"{nest.stage.name}'s {loop} reduces, so cannot be {kind.name}")
+            if not copy:
+                body = self.with_attached(var, body)
+            if var.extent > 1 or kind in BOUND:
+                body = (For(var, kind, body),)
+            # TVM loses the pragma of a bound loop.
+            if loop in nest.stage.unroll_limits and kind not in BOUND and not copy:
+                body = (UnrollLimit(nest.stage.unroll_limits[loop], body),)
+        return body
+
+
+def _kind(nest: Nest, position: int) -> Annotation:
+    return nest.stage.annotation(nest.stage.loops[position])
+
+
+def _box_guards(value: Index, low: Index, high: Index, width: int, extent: int) -> list[Index]:
+    """What keeps `value` inside the tensor, and inside a box that is not always at its widest."""
+    guards = []
+    if low.lo < 0:
+        guards.append(value)
+    exact = high == low + width
+    if not exact:
+        guards.append(high - value)
+    if high.hi >= extent:
+        guards.append(extent - 1 - value)
+    return guards
+
+
+def _guarded(conditions: Sequence[Expr], store: Store) -> Block:
+    condition = ir.all_of(*conditions)
+    if isinstance(condition, ir.Const):
+        return (store,) if condition.value else ()
+    return (If(condition, (store,)),)
+
+
+def _allocate(nest: Nest, body: Block) -> Allocate:
+    strides, stride = [], 1
+    for root, span in reversed(list(zip(nest.stage.roots, nest.box))):
+        factor, offset = nest.stage.alignments.get(root, (1, 0))
+        stride += (offset - stride) % factor
+        strides.append(stride)
+        stride *= span.width + 1
+    if stride > MAX_ELEMENTS:
+        raise ScheduleError(f"{nest.stage.name} would need over {MAX_ELEMENTS:,} elements")
+    return Allocate(nest.stage.tensor, nest.scope, nest.box, tuple(reversed(strides)), body)

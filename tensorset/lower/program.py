@@ -1,0 +1,143 @@
+"""The loop program: what is printed, featurised and compiled.
+
+As `lower` builds it, every access is in its tensor's own coordinates, and no annotation has been
+acted on. The passes of this package then bring it to the form that the emitter takes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Expr, Load, Tensor
+from tensorset.ir.index import Atom, Span, Var
+from tensorset.schedule.state import Annotation, Scope
+from tensorset.tasks.task import Task
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    target: Load
+    value: Expr
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether this is `target = op(target, x)`."""
+        return isinstance(self.value, ir.Op) and self.value.args[0] == self.target
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    """A loop. One that is bound to a GPU thread or block runs only that thread's iteration."""
+
+    var: Var
+    kind: Annotation
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Room for `box` of `tensor`. On a CPU the scope is always global."""
+
+    tensor: Tensor
+    scope: Scope
+    box: tuple[Span, ...]
+    strides: tuple[int, ...]
+    body: Block
+
+    @property
+    def elements(self) -> int:
+        return self.strides[0] * (self.box[0].width + 1) if self.box else 1
+
+
+@dataclass(frozen=True, slots=True)
+class UnrollLimit:
+    """Ansor's `auto_unroll_max_step`, for the loops inside."""
+
+    limit: int
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduce:
+    """Combine each thread's `partial` with those of all the values of `thread`, in place."""
+
+    partial: Load
+    operation: str
+    thread: Var
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Wait for every thread of the block."""
+
+
+Compound = For | If | Allocate | UnrollLimit
+Statement = Store | AllReduce | Barrier | Compound
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    task: Task
+    body: Block
+    packable: tuple[Tensor, ...] = ()  # the inputs whose layout may follow the schedule
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, Compound):
+            yield from statements(statement.body)
+
+
+def expressions(statement: Statement) -> tuple[Expr, ...]:
+    """The statement's own expressions, without those of its body."""
+    match statement:
+        case Store(target, value):
+            return target, value
+        case If(condition):
+            return (condition,)
+        case AllReduce(partial):
+            return (partial,)
+    return ()
+
+
+def uses(statement: Statement, var: Atom) -> bool:
+    """Whether the statement's own expressions depend on `var`."""
+    return any(var in ir.leaves(expr) for expr in expressions(statement))
+
+
+def with_body(statement: Compound, body: Block) -> Compound:
+    return replace(statement, body=body)
+
+
+def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
+    """`block` with `change` applied to each expression. It must keep a load a load."""
+
+    def load(old: Load) -> Load:
+        new = change(old)
+        assert isinstance(new, Load)
+        return new
+
+    def visit(statement: Statement) -> Statement:
+        match statement:
+            case Store(target, value):
+                return Store(load(target), change(value))
+            case AllReduce(partial, operation, thread):
+                return AllReduce(load(partial), operation, thread)
+            case If(condition, body):
+                return If(change(condition), tuple(map(visit, body)))
+            case Barrier():
+                return statement
+        return with_body(statement, tuple(map(visit, statement.body)))
+
+    return tuple(map(visit, block))

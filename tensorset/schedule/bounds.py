@@ -1,0 +1,145 @@
+"""Bound inference: which box of its tensor each stage computes, and so how long its loops are.
+
+Stages are visited from last to first. A stage computes the smallest box that holds what its
+readers touch during one iteration of the loop that it is attached in.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from tensorset.ir.expr import Expr, Lookup, Tensor
+from tensorset.ir.index import ZERO, Atom, Index, Span, Var, constant, union
+from tensorset.schedule.dataflow import Dataflow, dataflow
+from tensorset.schedule.loops import loop_extents, loop_ranges
+from tensorset.schedule.state import (
+    BLOCKS,
+    BOUND,
+    Annotation,
+    Attachment,
+    Loop,
+    Schedule,
+    ScheduleError,
+    Scope,
+    Stage,
+)
+
+
+class Nest(NamedTuple):
+    """A stage that is computed somewhere, with its bounds."""
+
+    stage: Stage
+    body: Expr  # with inlined stages put in
+    scope: Scope
+    box: tuple[Span, ...]  # for each spatial axis, in terms of the loops in `around`
+    extents: dict[Loop, int]
+    variables: tuple[Var, ...]  # one for each of `stage.loops`
+    around: dict[Var, Annotation]  # the loops of other stages that enclose it, outermost first
+
+    @property
+    def elements(self) -> int:
+        return prod(span.width + 1 for span in self.box)
+
+
+def infer_bounds(schedule: Schedule) -> dict[Tensor, Nest]:
+    """The nests in stage order. Inputs, inlined stages and stages that none reads have none."""
+    flow = dataflow(schedule)
+    nests: dict[Tensor, Nest] = {}
+    for stage in reversed(schedule.stages):
+        tensor = stage.tensor
+        if tensor not in flow.bodies:
+            continue
+        is_output = tensor in schedule.task.outputs
+        readers = [nests[reader] for reader in flow.readers[tensor] if reader in nests]
+        if not readers and not is_output:
+            continue
+        around = _loops_around(stage, nests)
+        scope = _scope(stage, around)
+        if is_output:
+            if stage.place != "root":
+                raise ScheduleError(f"{stage.name} is an output, and must be computed at the root")
+            box = tuple(map(_whole, tensor.shape))
+        else:
+            box = _needed_box(tensor, readers, flow, around, scope)
+        sizes = [span.width + 1 for span in box] + [r.extent for r in stage.roots[len(box) :]]
+        extents = loop_extents(stage, sizes)
+        variables = tuple([Var(loop.name, extents[loop]) for loop in stage.loops])
+        nests[tensor] = Nest(stage, flow.bodies[tensor], scope, box, extents, variables, around)
+    return dict(reversed(nests.items()))
+
+
+def _loops_around(stage: Stage, nests: dict[Tensor, Nest]) -> dict[Var, Annotation]:
+    if not isinstance(stage.place, Attachment):
+        return {}
+    host = nests.get(stage.place.tensor)
+    if host is None:
+        raise ScheduleError(f"{stage.name} is attached to a stage that has no loops of its own")
+    depth = host.stage.position_now(stage.place.loop) + 1
+    return host.around | dict(
+        zip(host.variables[:depth], map(host.stage.annotation, host.stage.loops))
+    )
+
+
+def _scope(stage: Stage, around: dict[Var, Annotation]) -> Scope:
+    bound = BOUND.intersection(around.values())
+    if not bound:
+        return "global"
+    if stage.scope in ("shared", "local"):
+        return stage.scope
+    if stage.scope == "global":
+        raise ScheduleError(f"{stage.name} is global, and cannot be computed inside a kernel")
+    return "shared" if bound.issubset(BLOCKS) else "local"
+
+
+def _needed_box(
+    tensor: Tensor, readers: list[Nest], flow: Dataflow, around: dict[Var, Annotation], scope: Scope
+) -> tuple[Span, ...]:
+    # Shared memory holds what all the threads of a block need.
+    fixed = {
+        variable
+        for variable, kind in around.items()
+        if scope != "shared" or kind not in BOUND or kind in BLOCKS
+    }
+    box: list[Span] | None = None
+    for reader in readers:
+        formula = reader.stage.formula
+        assert formula is not None
+        free = {*reader.around, *reader.variables}
+        if not free.issuperset(around):
+            raise ScheduleError(f"{reader.stage.name} reads {tensor.name} outside its loop")
+        free -= fixed
+        offsets = loop_ranges(reader.stage, reader.extents, reader.variables, free)
+        values = dict(zip(formula.all_axes, offsets))
+        for axis, span in zip(formula.axes, reader.box):
+            values[axis] += span.low
+        for load in flow.readers[tensor][reader.stage.tensor]:
+            spans = [_place(index, values).span(free) for index in load.indices]
+            box = spans if box is None else list(map(_hull, box, spans))
+    assert box is not None
+    return tuple(map(_clipped, box, tensor.shape))
+
+
+def _place(index: Index, values: dict[Var, Index]) -> Index:
+    """`index` at these values of the axes. A lookup stays: it spans its whole range anyway."""
+
+    def leaf(atom: Atom) -> Index | None:
+        return None if isinstance(atom, Lookup) else values[atom]  # type: ignore[index]
+
+    return index.rebuild(leaf)
+
+
+def _hull(a: Span, b: Span) -> Span:
+    if both := union(a, b):
+        return both
+    low, high = min(a.low.lo, b.low.lo), max(a.high.hi, b.high.hi)
+    return Span(constant(low), constant(high), high - low)
+
+
+def _clipped(span: Span, extent: int) -> Span:
+    """As in TVM, a box that may pass only one end of the tensor is kept, and gets a guard."""
+    return _whole(extent) if span.low.hi <= 0 and span.high.lo >= extent - 1 else span
+
+
+def _whole(extent: int) -> Span:
+    return Span(ZERO, constant(extent - 1), extent - 1)
