@@ -1,0 +1,87 @@
+"""What measuring needs from the operating system. All that is particular to Linux is here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import resource
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def usable_cores() -> list[int]:
+    """One CPU number for each physical core that this process may use, within its quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    cores: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), cpu)
+    quotas = [text.split() for text in _cgroup_values("cpu.max")]
+    quotas.append([_read(_CGROUPS / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])
+    limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return list(cores.values())[: max(min(limits, default=len(cores)), 1)]
+
+
+def usable_memory() -> int:
+    """The bytes of memory that the machine has, or that this process's container may use."""
+    limits = [*_cgroup_values("memory.max"), _read(_CGROUPS / "memory/memory.limit_in_bytes")]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def cpu_model() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def cpu_caches() -> dict[str, int]:
+    """Bytes by name, such as L1d and L2, as one core sees them."""
+    caches = {}
+    for folder in sorted(_CPUS.glob("cpu0/cache/index*")):
+        kind = {"Data": "d", "Instruction": "i"}.get(_read(folder / "type"), "")
+        if (size := _read(folder / "size").removesuffix("K")).isdigit():
+            caches[f"L{_read(folder / 'level')}{kind}"] = int(size) * 1024
+    return caches
+
+
+def host_identity() -> str:
+    """Text that differs between hosts. Only a digest of it may be stored."""
+    return f"{_read(Path('/etc/machine-id'))} {platform.node()}"
+
+
+def pin(cores: Sequence[int]) -> None:
+    """Keep the calling thread, and those that it starts, on these CPUs."""
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+
+
+def prepare_worker(cores: Sequence[int]) -> None:
+    """Pin this process, let it leave no core dump, and have it go first if memory runs out."""
+    pin(cores)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _cgroup_values(name: str) -> Iterator[str]:
+    """A setting of this process's control group and of each one above it."""
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        if line.startswith("0::/"):
+            group = Path(line.removeprefix("0::/"))
+            values = (_read(_CGROUPS / folder / name) for folder in (group, *group.parents))
+            yield from filter(None, values)
+
+
+def _read(path: Path) -> str:
+    """The file's text, or nothing on a system that has no such file."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
