@@ -37,15 +37,17 @@ def task_of(tensors: Node) -> Task:
     listed = [reader.tensor(node) for node in tensors.items]
     outputs = _outputs(listed, reader.reads)
     inputs = [tensor for tensor in listed if tensor.formula is None]
-    main = max(reader.labels, key=_iterations, default=None)
+    main = max(reader.labels, key=_importance, default=None)
     task = Task.of(*outputs, inputs=inputs, name=reader.labels[main] if main else "")
     if task.tensors != _post_order(outputs, reader.reads):
         raise FormulaError("simplifying it would renumber its stages, which steps refer to")
     return task
 
 
-def _iterations(tensor: Tensor) -> int:
-    return prod(axis.extent for axis in tensor.formula.all_axes) if tensor.formula else 0
+def _importance(tensor: Tensor) -> tuple[bool, int]:
+    formula = tensor.formula
+    assert formula
+    return bool(formula.reducer), prod(axis.extent for axis in formula.all_axes)
 
 
 Reads = dict[Tensor, list[Tensor]]

@@ -1,0 +1,176 @@
+"""Reductions, with errors that hold for any order of the terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Expr
+from tensorset.ir.index import Var
+from tensorset.ir.scalars import FLOAT32_MAX, identity
+from tensorset.tasks.reference.blocks import (
+    CACHED_ELEMENTS,
+    MATRIX_ELEMENTS,
+    Block,
+    block_sizes,
+    blocks,
+)
+from tensorset.tasks.reference.contraction import contract, plan
+from tensorset.tasks.reference.estimates import ROUNDING, TINY, Array, Estimate, Grid, product_grid
+from tensorset.tasks.reference.formulas import Evaluator, Stored
+
+Axes = tuple[Var, ...]
+
+_MOST_FACTORS = 8  # planning takes the cube of their number
+
+
+def reduction(
+    reducer: str, body: Expr, axes: Axes, reduce_axes: Axes, stored: Stored
+) -> tuple[dict[Var, int], Callable[[Block], Estimate]]:
+    """The lengths of the blocks to use, and a function that reduces one block of `axes`."""
+    if reducer == "sum":
+        total = _Sum(body, axes, reduce_axes, stored)
+        return total.sizes, total
+    every = axes + reduce_axes
+    sizes, evaluate = block_sizes(every, {every: _limit(body)}), Evaluator(body, stored)
+    over = tuple(range(len(axes), len(every)))
+
+    def compute(outer: Block) -> Estimate:
+        parts = (
+            evaluate(b).view(np.broadcast_to, b.shape) for b in blocks(outer, reduce_axes, sizes)
+        )
+        if reducer != "prod":
+            return _extreme(parts, over, reducer, body.dtype)
+        if body.dtype != "float32":
+            return _integer_product(parts, over, body.dtype)
+        return _product(parts, over, prod(axis.extent for axis in reduce_axes))
+
+    return sizes, compute
+
+
+def _limit(expr: Expr) -> int:
+    return MATRIX_ELEMENTS if isinstance(expr, ir.Load) else 8 * CACHED_ELEMENTS
+
+
+def _extreme(parts: Iterator[Estimate], over: tuple[int, ...], name: str, dtype: str) -> Estimate:
+    best, outwards = (np.maximum, 1) if name == "max" else (np.minimum, -1)
+    value: Any = np.array(identity(name, dtype), dtype)
+    furthest, nearest, certain = value.astype(np.float64), value.astype(np.float64), True
+    for part in parts:
+        far = near = found = best.reduce(part.value, over)
+        if part.error is not None:
+            reach, certain = part.error.astype(np.float64) * outwards, False
+            far, near = best.reduce(part.value + reach, over), best.reduce(part.value - reach, over)
+        value, furthest, nearest = best(value, found), best(furthest, far), best(nearest, near)
+    if certain and not np.isnan(value).any():
+        return Estimate(value)
+    error = np.maximum(np.abs(furthest - value), np.abs(nearest - value)) * 1.001
+    error = np.where(furthest == nearest, 0, error)
+    return Estimate(value, np.where(np.isnan(error), np.inf, error).astype(np.float32))
+
+
+def _integer_product(parts: Iterator[Estimate], over: tuple[int, ...], dtype: str) -> Estimate:
+    value: Any = 1
+    doubt: Any = False
+    for part in parts:
+        value = value * part.value.prod(over, dtype)
+        doubt = doubt | np.broadcast_to(part.slack, part.value.shape).any(over)
+    return Estimate(value, np.where(doubt, np.float32(inf), 0))
+
+
+def _product(parts: Iterator[Estimate], over: tuple[int, ...], count: int) -> Estimate:
+    value: Any = 1
+    size: Any = 1
+    upper: Any = 1
+    growth: Any = 1  # the most that any partial product can be
+    for part in parts:
+        sizes = np.abs(part.value, dtype=np.float64)
+        value = value * part.value.prod(over, np.float64)
+        size = size * sizes.prod(over)
+        upper = upper * (sizes + part.slack).prod(over)
+        growth = growth * np.maximum(sizes + part.slack, 1).prod(over)
+    error = upper * np.exp((count + 1) * ROUNDING) - size + count * TINY * growth
+    error = np.where(growth < FLOAT32_MAX / 2, error, np.inf)
+    return Estimate(value.astype(np.float32), error.astype(np.float32))
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    if isinstance(expr, ir.Op) and expr.name == "*":
+        found = [factor for arg in expr.args for factor in _factors(arg)]
+        if len(found) <= _MOST_FACTORS:
+            return found
+    return [expr]
+
+
+class _Sum:
+    """A sum of products. Each factor is evaluated over its own axes alone."""
+
+    def __init__(self, body: Expr, axes: Axes, reduce_axes: Axes, stored: Stored) -> None:
+        every, factors = axes + reduce_axes, _factors(body)
+        used = [ir.leaves(factor) for factor in factors]
+        self.evaluators = [Evaluator(factor, stored) for factor in factors]
+        self.dimensions = [{d for d, axis in enumerate(every) if axis in u} for u in used]
+        self.dimensions[0] |= set(range(len(axes), len(every))).difference(*self.dimensions)
+        operands = list(map(frozenset, self.dimensions))
+        self.pairings = plan(operands, [axis.extent for axis in every], len(axes))
+        limits = {axes: MATRIX_ELEMENTS}
+        sized = [*zip(operands, map(_limit, factors))]
+        for group, limit in sized + [(pairing.kept, MATRIX_ELEMENTS) for pairing in self.pairings]:
+            key = tuple(every[d] for d in sorted(group))
+            limits[key] = min(limit, limits.get(key, limit))
+        self.sizes = block_sizes(every, limits, square=len(factors) > 1)
+        self.outer, self.reduce_axes, self.dtype = len(axes), reduce_axes, body.dtype
+        self.terms = prod(axis.extent for axis in reduce_axes)
+
+    def __call__(self, outer: Block) -> Estimate:
+        value: Any = None
+        size: Any = 0.0  # at least the sum of the terms' sizes, which bounds each partial sum
+        carried: Any = 0.0  # what the factors' errors can change
+        step, firm, floats = inf, True, self.dtype == "float32"
+        for block in blocks(outer, self.reduce_axes, self.sizes):
+            factors = self.factors(block)
+            grid = product_grid([factor.grid for factor in factors])
+            step = min(step, grid.step)
+            certain = all(factor.error is None for factor in factors)
+            if certain and (not floats or Grid(grid.step, grid.limit * self.terms).exact):
+                part = self.total([factor.value for factor in factors])
+                size = size + grid.limit * prod(block.shape[self.outer :])
+            else:
+                values = [f.value.astype(np.float64) if floats else f.value for f in factors]
+                sizes = [np.abs(factor, dtype=np.float64) for factor in values]
+                part, part_size = self.total(values), self.total(sizes)
+                size = size + part_size
+                if not certain:
+                    upper = self.total([s + factor.slack for s, factor in zip(sizes, factors)])
+                    carried = carried + np.abs(upper - part_size)
+                if not np.isfinite(part).all():  # x * 0 may have been simplified to 0
+                    firm &= certain and (len(values) == 1 or all(v.all() for v in values))
+            wide = np.float64 if floats else self.dtype
+            value = part if value is None else np.add(value, part, dtype=wide)
+        if not floats:
+            return Estimate(value, np.where(carried == 0, 0, np.inf).astype(np.float32))
+        if Grid(step, float(np.max(size))).exact:
+            return Estimate(value)
+        return self.rounded(value, size, carried, firm)
+
+    def factors(self, block: Block) -> list[Estimate]:
+        factors = []
+        for evaluate, dimensions in zip(self.evaluators, self.dimensions):
+            shape = [length if d in dimensions else 1 for d, length in enumerate(block.shape)]
+            factors.append(evaluate(block).view(np.broadcast_to, shape))
+        return factors
+
+    def total(self, arrays: list[Array]) -> Array:
+        return contract(arrays, self.pairings, self.outer)
+
+    def rounded(self, value: Array, size: Any, carried: Any, firm: bool) -> Estimate:
+        """Each of a kernel's roundings is of a number no larger than `size`, in whatever order."""
+        roundings = self.terms + len(self.evaluators) - 1
+        error = carried * 1.001 + roundings * ((size + carried) * ROUNDING + TINY)
+        error = np.where(size + error < FLOAT32_MAX, error, np.inf)
+        error = np.where(np.isfinite(value), error, 0 if firm else np.inf)
+        return Estimate(value, error.astype(np.float32))
