@@ -1,0 +1,102 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from tensorset.store.store import Store
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+DEBUG = "tensorset.debug"
+
+
+def combined(*decorators: Decorator) -> Decorator:
+    """One decorator that adds all these options, in this order."""
+
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _note_debug(ctx: click.Context, _: click.Parameter, value: bool) -> None:
+    if value:
+        ctx.meta[DEBUG] = True
+
+
+debug_option: Decorator = click.option(
+    "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks."
+)
+
+
+def dataset_options(command: Command) -> Command:
+    """`-d`, `--json` and `--debug`. The command gets `store` and `as_json`."""
+
+    @functools.wraps(command)
+    def with_store(dataset: str, **options: Any) -> Any:
+        return command(store=_open(dataset), **options)
+
+    return combined(
+        click.option(
+            "-d",
+            "--dataset",
+            metavar="DIR",
+            default="dataset",
+            envvar="TSET_DATASET",
+            show_default=True,
+            show_envvar=True,
+            help="The dataset's folder.",
+        ),
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+        debug_option,
+    )(with_store)
+
+
+def selection_options(command: Command) -> Command:
+    """`--task`, `--network` and TenSet's three indices. The command gets `selection`."""
+
+    @functools.wraps(command)
+    def with_selection(**options: Any) -> Any:
+        from tensorset.store.selection import Selection
+
+        names = ("tasks", "networks", "start_idx", "end_idx", "step_idx")
+        selection = Selection(**{name: options.pop(name) for name in names})
+        return command(selection=selection, **options)
+
+    repeated: dict[str, Any] = {"multiple": True}
+    index: dict[str, Any] = {"type": int, "metavar": "N"}
+    return combined(
+        click.option("--task", "tasks", metavar="ID", help="Only this task. Repeats.", **repeated),
+        click.option(
+            "--network", "networks", metavar="NAME", help="Only its tasks. Repeats.", **repeated
+        ),
+        click.option("--start-idx", default=0, help="The first task, in order of id.", **index),
+        click.option("--end-idx", help="Stop before this task.", **index),
+        click.option("--step-idx", default=1, help="Take every Nth task.", **index),
+    )(with_selection)
+
+
+def _open(dataset: str) -> Store:
+    import pyarrow as pa
+
+    from tensorset.store.store import Store
+
+    if "pandas" not in sys.modules:
+        # On its first array pyarrow imports pandas, if it can, which doubles a short command's
+        # time. It looks only once, unless pandas is really asked for.
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+        try:
+            pa.array([])
+        finally:
+            del sys.modules["pandas"]
+    return Store(dataset)

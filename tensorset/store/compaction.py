@@ -1,0 +1,82 @@
+"""Joining a table's small files into larger ones."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+
+from tensorset.store.files import DRAFTS, turn, writing_in
+from tensorset.store.folder import Folder, batches, sizes_of
+from tensorset.store.shard import Shard
+from tensorset.store.store import Store
+
+_FULL_BYTES = 128 << 20  # before compression; such a file is rewritten in a few seconds
+_CHUNK_BYTES = 16 << 20  # rewritten at a time
+_LEAST_FILES = 16  # fewer are not worth a rewrite
+_GROWTH = 3  # a file is rewritten only with this many times its size, so a row is seldom moved
+_ABANDONED_S = 24 * 3600  # a draft that is this old belongs to a killed command
+
+
+def compact(store: Store) -> None:
+    """Join small files where there are many. It is quick when there is nothing to do.
+
+    Other commands may read and write meanwhile, and a kill at any moment loses nothing.
+    """
+    if not store.exists():
+        return
+    for folder in store.folders.values():
+        if folder.path.exists():
+            with writing_in(folder.path), turn(folder.path, wait=False) as had:
+                if had:
+                    _compact(folder)
+
+
+def rewrite(
+    folder: Folder, shards: Sequence[Shard], change: Callable[[pa.Table], pa.Table] | None = None
+) -> None:
+    """Replace `shards` by one file of their rows. The caller holds the folder's turn."""
+    tables = in_chunks(folder, shards)
+    folder.replace(shards, map(change, tables) if change else tables)
+
+
+def in_chunks(folder: Folder, shards: Sequence[Shard]) -> Iterator[pa.Table]:
+    """All rows of `shards`, a range of tasks at a time."""
+    sizes = sizes_of([shard.contents for shard in shards])
+    rows = _CHUNK_BYTES * sizes.total() // max(1, sum(shard.raw_bytes for shard in shards))
+    for batch in batches(sorted(sizes), sizes, rows):
+        yield folder.read_from(shards, filter={folder.schema.sorted_by: batch})
+
+
+def _compact(folder: Folder) -> None:
+    folder.remove_replaced()
+    for draft in folder.path.glob(DRAFTS):
+        with suppress(FileNotFoundError):  # its writer has just published it
+            if time.time() - draft.stat().st_mtime > _ABANDONED_S:
+                draft.unlink()
+    for group in list(_groups(folder.shards())):
+        # Another host that shares the folder without locks may have compacted them first.
+        with suppress(FileNotFoundError):
+            rewrite(folder, group)
+
+
+def _groups(shards: Sequence[Shard]) -> Iterator[Sequence[Shard]]:
+    """Files to join. They are neighbours in time, so that rows keep their order."""
+    group: list[Shard] = []
+    total = 0
+    for shard in shards:
+        if shard.raw_bytes >= _FULL_BYTES:
+            if len(group) > 1:  # they will get no more neighbours
+                yield group
+            group, total = [], 0
+            continue
+        group.append(shard)
+        total += shard.raw_bytes
+        if total >= _FULL_BYTES:
+            yield group
+            group, total = [], 0
+    for start, shard in enumerate(group[: max(0, len(group) - _LEAST_FILES + 1)]):
+        total -= shard.raw_bytes
+        if total >= _GROWTH * shard.raw_bytes:
+            yield group[start:]
+            return

@@ -1,0 +1,73 @@
+"""What has been sampled and measured, and so what remains to do."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from tensorset.store.columns import coded, fingerprints, is_first, kept, positions
+from tensorset.store.folder import KEY_ROWS, Filter, Folder, batches
+from tensorset.store.store import Store
+
+
+def comparable_runs(store: Store, hardware_id: str, target: str, settings_id: str) -> list[str]:
+    """The ids of the runs whose labels may be pooled with those of such a run."""
+    machines = store.read("machines", ["machine_id"], {"hardware_id": hardware_id})
+    alike = {
+        "machine_id": machines["machine_id"].to_pylist(),
+        "target": target,
+        "settings_id": settings_id,
+    }
+    return sorted(store.read("runs", ["run_id"], alike)["run_id"].to_pylist())
+
+
+def program_counts(
+    store: Store, target_kind: str, task_ids: Collection[str] | None = None
+) -> Counter[str]:
+    """How many programs each task has for `llvm` or `cuda`."""
+    return _programs_by_task(store.folders["programs"], {"target_kind": target_kind}, task_ids)
+
+
+def measured_counts(
+    store: Store,
+    run_ids: Collection[str],
+    task_ids: Collection[str] | None = None,
+    only_ok: bool = False,
+) -> Counter[str]:
+    """How many distinct programs of each task these runs measured."""
+    if not run_ids:
+        return Counter()
+    return _programs_by_task(store.folders["measurements"], _by(run_ids, only_ok), task_ids)
+
+
+def task_programs(store: Store, task_id: str, target_kind: str) -> pa.Table:
+    """A task's rows of `programs`, in the order in which they were stored."""
+    return store.read("programs", filter={"task_id": task_id, "target_kind": target_kind})
+
+
+def unmeasured_programs(
+    store: Store, task_id: str, target_kind: str, run_ids: Sequence[str], only_ok: bool = False
+) -> pa.Table:
+    """The `task_programs` that none of these runs measured, or with `only_ok`, measured well."""
+    programs = task_programs(store, task_id, target_kind)
+    done = store.read("measurements", ["program_id"], {"task_id": task_id, **_by(run_ids, only_ok)})
+    return kept(programs, positions(programs["program_id"], done["program_id"].unique()) < 0)
+
+
+def _by(run_ids: Collection[str], only_ok: bool) -> Filter:
+    return {"run_id": run_ids, "status": "ok"} if only_ok else {"run_id": run_ids}
+
+
+def _programs_by_task(
+    folder: Folder, filter: Filter, task_ids: Collection[str] | None
+) -> Counter[str]:
+    sizes = folder.sizes()
+    wanted = sizes.keys() if task_ids is None else sizes.keys() & task_ids
+    counts: Counter[str] = Counter()
+    for batch in batches(sorted(wanted), sizes, KEY_ROWS):
+        rows = folder.read(["task_id", "program_id"], {"task_id": batch, **filter}, encoded=True)
+        codes, tasks = coded(rows["task_id"])
+        first = is_first(fingerprints(rows, ["program_id"]))
+        counts.update(dict(zip(tasks.to_pylist(), np.bincount(codes[first]).tolist())))
+    return +counts

@@ -1,0 +1,200 @@
+"""One table of a dataset: the shards in a folder, read as a whole."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from tensorset.store.columns import coded, distinct, fingerprints, is_first, kept, positions
+from tensorset.store.files import turn
+from tensorset.store.schemas import Schema
+from tensorset.store.shard import Shard, columns_of, write_shard
+
+Filter = Mapping[str, str | Collection[str]]  # text columns, and the values to keep
+T = TypeVar("T")
+
+KEY_ROWS = 2_000_000  # rows at a time when only ids and numbers are read: about 200 MB
+_THREADED_ROWS = 100_000  # below this, starting threads costs more than it saves
+
+
+class Folder:
+    """It may be read while other commands add to it or compact it."""
+
+    def __init__(self, path: Path, schema: Schema) -> None:
+        self.path, self.schema = path, schema
+        self._opened: dict[str, Shard] = {}
+
+    def file_names(self) -> list[str]:
+        # A listing is not atomic: during a compaction it can miss both the old and the new file.
+        names, before = self._list(), None
+        while names != before:
+            names, before = self._list(), names
+        return names
+
+    def shards(self) -> list[Shard]:
+        """The files that hold rows, in the order of storing."""
+        return self._retrying(self._current)
+
+    def each(self, work: Callable[[Shard], T]) -> list[T]:
+        """The result of `work` for every shard, all from one state of the folder."""
+        return self._retrying(lambda: _map(work, self._current()))
+
+    def read(
+        self,
+        columns: Sequence[str] | None = None,
+        filter: Filter | None = None,
+        encoded: bool = False,
+    ) -> pa.Table:
+        return self._retrying(lambda: self.read_from(self._current(), columns, filter, encoded))
+
+    def read_from(
+        self,
+        shards: Sequence[Shard],
+        columns: Sequence[str] | None = None,
+        filter: Filter | None = None,
+        encoded: bool = False,
+    ) -> pa.Table:
+        """The rows of `shards`, each once. With `encoded`, repetitive text is dictionary arrays."""
+        columns = columns or self.schema.columns.names
+        wanted = {
+            name: pa.array([values] if isinstance(values, str) else list(values), pa.string())
+            for name, values in (filter or {}).items()
+        }
+        names = list(dict.fromkeys([*columns, *wanted, *self.schema.key]))
+        pieces = _map(lambda shard: self._matching(shard, names, wanted, encoded), shards)
+        found = [piece for piece in pieces if piece is not None and piece.num_rows]
+        if not found:
+            return columns_of(self.schema, columns, encoded).empty_table()
+        table = pa.concat_tables(found)
+        if len(found) > 1:  # folders that were joined by copying can hold a row twice
+            table = distinct(table, self.schema.key)
+        return table.select(columns)
+
+    def sizes(self) -> Counter[str]:
+        """The number of stored rows for each value of the sorting column."""
+        return sizes_of(self.each(lambda shard: shard.contents))
+
+    def append(self, table: pa.Table) -> int:
+        table = distinct(table, self.schema.key)
+        if table.num_rows:
+            write_shard(self.path, self.schema, [table])
+        return table.num_rows
+
+    def add_missing(self, table: pa.Table) -> int:
+        """Store the rows that are not stored yet, and say how many they were."""
+        with turn(self.path):
+            return self.append(self.missing(table))
+
+    def missing(self, table: pa.Table) -> pa.Table:
+        """The rows of `table` that are not stored."""
+        key, sorted_by = list(self.schema.key), self.schema.sorted_by
+        values = table[sorted_by].unique()
+        sizes = sizes_of(self.each(lambda shard: shard.contents), values)
+        is_new = np.ones(table.num_rows, bool)
+        for batch in batches(sorted(sizes), sizes, KEY_ROWS // 2):
+            stored = self.read(key, {sorted_by: batch})
+            rows = np.flatnonzero(positions(table[sorted_by], batch) >= 0)
+            both = pa.concat_tables([stored, table.select(key).take(rows)])
+            is_new[rows] = is_first(fingerprints(both, key))[stored.num_rows :]
+        return kept(table, is_new)
+
+    def replace(self, shards: Sequence[Shard], tables: Iterable[pa.Table]) -> None:
+        """Put one file in the place of `shards`. The caller holds the folder's turn.
+
+        The new file names the old ones, so that readers ignore those from the moment it appears.
+        """
+        self.remove_replaced()
+        write_shard(self.path, self.schema, tables, replaces=shards)
+        for shard in shards:
+            shard.path.unlink(missing_ok=True)
+
+    def replaced_names(self) -> list[str]:
+        """Files that a killed compaction did not get to remove."""
+        self.shards()
+        return sorted(self._replaced() & self._opened.keys())
+
+    def remove_replaced(self) -> None:
+        for name in self.replaced_names():
+            self._opened.pop(name).path.unlink(missing_ok=True)
+
+    def _list(self) -> list[str]:
+        try:
+            names = os.listdir(self.path)  # noqa: PTH208 (names alone are quicker)
+        except FileNotFoundError:
+            return []
+        return sorted(name for name in names if name.endswith(".parquet") and name[0] not in "._")
+
+    def _current(self) -> list[Shard]:
+        self._opened = {
+            name: self._opened.get(name) or Shard(self.path / name, self.schema)
+            for name in self.file_names()
+        }
+        replaced = self._replaced()
+        return [s for name, s in self._opened.items() if s.rows and name not in replaced]
+
+    def _replaced(self) -> set[str]:
+        return set().union(*(shard.replaces for shard in self._opened.values()))
+
+    def _retrying(self, work: Callable[[], T]) -> T:
+        while True:
+            names = self._list()
+            try:
+                return work()
+            except FileNotFoundError:
+                if self._list() == names:  # no compaction explains it
+                    raise
+
+    def _matching(
+        self, shard: Shard, names: Sequence[str], wanted: Mapping[str, pa.Array], encoded: bool
+    ) -> pa.Table | None:
+        groups = None
+        if self.schema.sorted_by in wanted:
+            groups = shard.groups_with(wanted[self.schema.sorted_by])
+            if not groups:
+                return None
+        table = shard.read(names, groups, encoded)
+        keep = np.ones(table.num_rows, bool)
+        for name, values in wanted.items():
+            keep &= positions(table[name], values) >= 0
+        rows = np.flatnonzero(keep)
+        if encoded and len(rows) and rows[-1] - rows[0] + 1 == len(rows):
+            return table.slice(rows[0], len(rows))  # a range of tasks needs no copy
+        return kept(table, keep)
+
+
+def sizes_of(contents: Sequence[pa.Table], among: pa.Array | None = None) -> Counter[str]:
+    """The rows for each value, from the `contents` of shards."""
+    if not contents:
+        return Counter()
+    table = pa.concat_tables(contents)
+    if among is not None:
+        table = kept(table, positions(table["value"], among) >= 0)
+    codes, values = coded(table["value"])
+    rows = np.bincount(codes, table["rows"].to_numpy(), len(values)).astype(int)
+    return Counter(dict(zip(values.to_pylist(), rows.tolist())))
+
+
+def batches(values: Iterable[str], sizes: Mapping[str, int], rows: int) -> Iterator[list[str]]:
+    """Consecutive `values` that have at most `rows` rows together. A larger one comes alone."""
+    batch: list[str] = []
+    total = 0
+    for value in values:
+        if batch and total + sizes[value] > rows:
+            yield batch
+            batch, total = [], 0
+        batch.append(value)
+        total += sizes[value]
+    if batch:
+        yield batch
+
+
+def _map(work: Callable[[Shard], T], shards: Sequence[Shard]) -> list[T]:
+    if len(shards) < 2 or sum(shard.rows for shard in shards) < _THREADED_ROWS:
+        return [work(shard) for shard in shards]
+    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
+        return list(pool.map(work, shards))

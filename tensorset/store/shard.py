@@ -1,0 +1,225 @@
+"""One immutable Parquet file of a table.
+
+Its rows are sorted by task, so that a task lies in few row groups. Its name is
+`<time>-<checksum of the footer>-<digest of the file>.parquet`: names sort in the order of storing,
+and every byte is covered by a check.
+"""
+
+import hashlib
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tensorset.errors import TensorSetError
+from tensorset.store.columns import coded, starts
+from tensorset.store.files import draft_in, publish
+from tensorset.store.schemas import REPETITIVE, Schema, with_columns
+
+_NAME = re.compile(r"(?P<time>\d{20})-(?P<footer>[0-9a-f]{8})-(?P<digest>[0-9a-f]{16})\.parquet")
+_REPLACES = b"tensorset.replaces"
+_MOST_GROUP_ROWS = 1 << 16
+
+
+class DamagedFileError(TensorSetError):
+    def __init__(self, path: Path, cause: object) -> None:
+        self.path, self.cause = path, str(cause).strip().partition("\n")[0].rstrip(".")
+        super().__init__(
+            f"{path} is damaged: {self.cause}. Restore it from a copy, or move it out of the "
+            "dataset and run the command that made it again. `tset verify` checks every file."
+        )
+
+
+class Shard:
+    """Reading raises FileNotFoundError once another command has compacted the file away."""
+
+    def __init__(self, path: Path, schema: Schema) -> None:
+        self.path, self.schema = path, schema
+        named = _NAME.fullmatch(path.name)
+        self.time = int(named["time"]) if named else 0
+        with self._checked():
+            footer = _footer(path)
+            if named and named["footer"] != _checksum(footer):
+                raise ValueError("its footer does not match the checksum in its name")
+            self._metadata = pq.read_metadata(pa.BufferReader(footer))
+            self._names = self._metadata.schema.to_arrow_schema().names
+            if unknown := sorted(set(self._names) - set(schema.columns.names)):
+                raise ValueError(f"{schema.name} has no column {unknown[0]}")
+            if absent := [name for name in schema.required if name not in self._names]:
+                raise ValueError(f"it lacks the column {absent[0]}")
+            replaced = json.loads((self._metadata.metadata or {}).get(_REPLACES, "[]"))
+            self.replaces = frozenset(map(str, replaced)) - {path.name}
+        self.rows: int = self._metadata.num_rows
+
+    @cached_property
+    def raw_bytes(self) -> int:
+        """Its size without compression."""
+        return sum(group.total_byte_size for group in self._groups())
+
+    @cached_property
+    def contents(self) -> pa.Table:
+        """How many `rows` each `value` of the sorting column has in each row `group`."""
+        column = self.read([self.schema.sorted_by], encoded=True).column(0)
+        codes, values = coded(column)
+        ends = np.cumsum([group.num_rows for group in self._groups()], dtype=np.int64)
+        begins = np.union1d(starts(codes), ends[ends < len(codes)])
+        return pa.table(
+            {
+                "value": values.take(codes[begins]),
+                "group": np.searchsorted(ends, begins, side="right"),
+                "rows": np.diff(begins, append=len(codes)),
+            }
+        )
+
+    def groups_with(self, values: pa.Array) -> list[int]:
+        """The row groups that may hold any of these values of the sorting column."""
+        if len(values) == 1 and "contents" not in vars(self):
+            value = values[0].as_py()
+            spans = enumerate(self._spans)
+            return [n for n, span in spans if span is None or span[0] <= value <= span[1]]
+        wanted = pc.is_in(self.contents["value"], values)
+        return self.contents["group"].filter(wanted).unique().to_pylist()
+
+    def read(
+        self, names: Sequence[str], groups: Sequence[int] | None = None, encoded: bool = False
+    ) -> pa.Table:
+        """With `encoded`, repetitive text comes as dictionary arrays."""
+        present = [name for name in names if name in self._names]
+        with self._checked(), pa.OSFile(os.fsencode(self.path)) as source:
+            file = pq.ParquetFile(
+                source,
+                metadata=self._metadata,
+                read_dictionary=[name for name in present if encoded and name in REPETITIVE],
+                page_checksum_verification=True,
+                pre_buffer=False,
+            )
+            if groups is None:
+                groups = range(self._metadata.num_row_groups)
+            table = file.read_row_groups(groups, present, use_threads=False)
+            table = with_columns(table, columns_of(self.schema, names, encoded))
+            self.schema.check_filled(table)
+        return table.replace_schema_metadata()
+
+    def check(self) -> None:
+        """Read every byte and every value."""
+        with self._checked():
+            named = _NAME.fullmatch(self.path.name)
+            if named and named["digest"] != _digest(self.path):
+                raise ValueError("its bytes do not match the digest in its name")
+            for group in range(self._metadata.num_row_groups):
+                self.read(self.schema.columns.names, [group], encoded=True).validate(full=True)
+
+    @cached_property
+    def _spans(self) -> list[tuple[str, str] | None]:
+        """The least and greatest value of the sorting column in each row group, where known."""
+        with self._checked():
+            leaves = [column.path for column in self._metadata.schema]
+            leaf = leaves.index(self.schema.sorted_by)
+            statistics = [group.column(leaf).statistics for group in self._groups()]
+            return [
+                (s.min_raw.decode(), s.max_raw.decode()) if s and s.has_min_max else None
+                for s in statistics
+            ]
+
+    def _groups(self) -> Iterator[pq.RowGroupMetaData]:
+        return map(self._metadata.row_group, range(self._metadata.num_row_groups))
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (OSError, ValueError, TypeError, pa.ArrowException) as error:
+            if isinstance(error, OSError) and error.errno:  # the system's failure, not the file's
+                raise
+            raise DamagedFileError(self.path, error) from error
+
+
+def columns_of(schema: Schema, names: Sequence[str], encoded: bool) -> pa.Schema:
+    codes = pa.dictionary(pa.int32(), pa.string())
+    return pa.schema(
+        (name, codes if encoded and name in REPETITIVE else schema.columns.field(name).type)
+        for name in names
+    )
+
+
+def write_shard(
+    folder: Path, schema: Schema, tables: Iterable[pa.Table], replaces: Sequence[Shard] = ()
+) -> None:
+    """Store `tables` as one new file, which takes the place of `replaces` in the order."""
+    with draft_in(folder) as draft:
+        write_rows(draft, schema, tables, [shard.path.name for shard in replaces])
+        stored = replaces[0].time if replaces else time.time_ns()
+        name = f"{stored:020}-{_checksum(_footer(draft))}-{_digest(draft)}.parquet"
+        publish(draft, folder / name)
+
+
+def write_rows(
+    path: Path, schema: Schema, tables: Iterable[pa.Table], replaces: Sequence[str] = ()
+) -> None:
+    names = schema.columns.names
+    # Ids and steps compress better when their lengths are not stored between them.
+    encodings = {n: "DELTA_LENGTH_BYTE_ARRAY" for n in ("program_id", "steps") if n in names}
+    with (
+        pa.OSFile(os.fsencode(path), "w") as sink,
+        pq.ParquetWriter(
+            sink,
+            schema.columns,
+            compression="zstd",
+            compression_level=6,
+            use_dictionary=[name for name in names if name in REPETITIVE],
+            column_encoding=encodings,
+            write_statistics=[schema.sorted_by],
+            write_page_checksum=True,
+            store_schema=False,
+        ) as writer,
+    ):
+        for table in tables:
+            for group in _row_groups(table, schema):
+                writer.write_table(group)
+        if replaces:
+            writer.add_key_value_metadata({_REPLACES: json.dumps(list(replaces))})
+
+
+def _row_groups(table: pa.Table, schema: Schema) -> Iterator[pa.Table]:
+    """The rows in order of task, and within a task as they were given."""
+    table = table.take(pc.sort_indices(table[schema.sorted_by]))
+    begin = 0
+    for end in [*starts(coded(table[schema.sorted_by])[0]).tolist(), table.num_rows]:
+        if end - begin >= schema.group_rows or end == table.num_rows:
+            for start in range(begin, end, _MOST_GROUP_ROWS):
+                yield table.slice(start, min(_MOST_GROUP_ROWS, end - start))
+            begin = end
+
+
+def _footer(path: Path) -> bytes:
+    """The end of a Parquet file: its metadata, their length and the magic word."""
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 8))
+        ending = file.read()
+        length = int.from_bytes(ending[:4], "little") + 8
+        if ending[4:] != b"PAR1" or length > size:
+            raise ValueError("it is cut short, or is not a Parquet file")
+        file.seek(size - length)
+        return file.read()
+
+
+def _checksum(footer: bytes) -> str:
+    return f"{zlib.crc32(footer):08x}"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

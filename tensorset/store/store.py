@@ -1,0 +1,201 @@
+"""A dataset on disk."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorset.errors import TensorSetError, UsageError
+from tensorset.store.files import draft_in, replacing, turn, writing_in
+from tensorset.store.folder import Filter, Folder
+from tensorset.store.ids import content_id
+from tensorset.store.schemas import FORMAT, SCHEMAS, Rows
+from tensorset.store.shard import Shard, write_rows
+
+_MARKER = "dataset.json"
+_EMPTY_SHARD = "0-columns.parquet"  # so that a table without rows can be read by any tool
+_ID_TABLES = {"task": "tasks", "program": "programs"}
+
+
+class Store:
+    """A folder of tables. Nothing is created until the first write."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.folders = {name: Folder(self.path / name, schema) for name, schema in SCHEMAS.items()}
+        self._created = False
+        self._check_format()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.path)!r})"
+
+    def exists(self) -> bool:
+        return (self.path / _MARKER).exists()
+
+    def check_exists(self) -> None:
+        if not self.exists():
+            raise TensorSetError(
+                f"there is no dataset in {self.path}. Start one with `tset extract` or "
+                "`tset import`, or name another folder with -d."
+            )
+
+    def check_writable(self) -> None:
+        """Fail now, before any long work, if rows could not be stored. It changes nothing."""
+        with writing_in(self.path):
+            nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        tables = [folder.path for folder in self.folders.values() if folder.path.exists()]
+        for folder in (nearest, *tables):
+            with draft_in(folder) as draft:
+                draft.write_bytes(b"\0")  # a full disk still takes an empty file
+
+    def create(self) -> None:
+        """Make whatever is missing of an empty dataset."""
+        if self._created:
+            return
+        for folder in self.folders.values():
+            if not (folder.path / _EMPTY_SHARD).exists():
+                with writing_in(self.path):
+                    folder.path.mkdir(parents=True, exist_ok=True)
+                with replacing(folder.path / _EMPTY_SHARD) as draft:
+                    write_rows(draft, folder.schema, [])
+        if not self.exists():
+            with replacing(self.path / _MARKER) as draft:
+                draft.write_text(json.dumps({"format": FORMAT}) + "\n")
+        self._created = True
+
+    def add(self, table: str, rows: Rows) -> int:
+        """Store `rows` as one file, and say how many were new. Columns left out are null.
+
+        Rows that are stored already are dropped, except measurements, which are taken to be new.
+        """
+        folder = self.folders[table]
+        conformed = folder.schema.conform(rows)
+        if not conformed.num_rows:
+            return 0
+        self.create()
+        if table == "measurements":
+            return folder.append(conformed)
+        return folder.add_missing(conformed)
+
+    def add_network(self, name: str, weights: Mapping[str, int]) -> str:
+        """Record how often each task id occurs in a network, and give the name that it got.
+
+        That is `name`, followed by a digest if a different network has that name already.
+        """
+        if not weights:
+            return name
+        self.create()
+        folder = self.folders["networks"]
+        with turn(folder.path):
+            stored = folder.read(filter={"network": name}).to_pylist()
+            if stored and {row["task_id"]: row["weight"] for row in stored} != weights:
+                name = f"{name}:{content_id(json.dumps(sorted(weights.items())))[:8]}"
+            rows = [{"network": name, "task_id": t, "weight": w} for t, w in weights.items()]
+            folder.append(folder.missing(folder.schema.conform(rows)))
+        return name
+
+    def read(
+        self, table: str, columns: Sequence[str] | None = None, filter: Filter | None = None
+    ) -> pa.Table:
+        """Rows of a table. Those of one task come in the order in which they were stored.
+
+        `filter` maps text columns to a value or to several: `{"task_id": ids, "status": "ok"}`.
+        With `task_id` in it, only those tasks' part of each file is read.
+        """
+        return self.folders[table].read(columns, filter)
+
+    def tasks(self) -> pa.Table:
+        return self.read("tasks")
+
+    def programs(self) -> pa.Table:
+        return self.read("programs")
+
+    def networks(self) -> pa.Table:
+        return self.read("networks")
+
+    def measurements(self) -> pa.Table:
+        return self.read("measurements")
+
+    def machines(self) -> pa.Table:
+        return self.read("machines")
+
+    def runs(self) -> pa.Table:
+        return self.read("runs")
+
+    def resolve(
+        self, prefix: str, kinds: Sequence[str] = ("task", "program")
+    ) -> tuple[str, str | None]:
+        """The task id and the program id of the one thing whose id starts with `prefix`.
+
+        The program id is None if that thing is a task.
+        """
+        self.check_exists()
+        prefix, what = prefix.strip().lower(), " or ".join(kinds)
+        if not prefix:
+            raise UsageError(f"the id of a {what} cannot be empty.")
+        found = {pair for kind in kinds for pair in self._starting_with(prefix, kind)}
+        if not found:
+            raise TensorSetError(f"no {what} in {self.path} has an id that starts with {prefix}.")
+        if len(found) > 1:
+            ids = sorted(program or task for task, program in found)
+            raise TensorSetError(
+                f"more than one {what} has an id that starts with {prefix}, such as {ids[0]} and "
+                f"{ids[1]}. Give more digits."
+            )
+        return found.pop()
+
+    def _starting_with(self, prefix: str, kind: str) -> Iterator[tuple[str, str | None]]:
+        column = f"{kind}_id"
+
+        def matches(shard: Shard) -> list[dict[str, str]]:
+            found = pc.starts_with(shard.read([column]).column(0), prefix)
+            if not pc.any(found).as_py():
+                return []
+            rows = shard.read(sorted({column, "task_id"})).filter(found)
+            return rows.slice(0, 3).to_pylist()  # enough to see that a prefix is ambiguous
+
+        for rows in self.folders[_ID_TABLES[kind]].each(matches):
+            yield from ((row["task_id"], row.get("program_id")) for row in rows)
+
+    def _check_format(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise TensorSetError(f"{self.path} is a file. Name a dataset's folder with -d.")
+        # The marker is looked for last, as another command may be creating the dataset.
+        stray = None if self.exists() else next(self._stray_files(), None)
+        if self.exists():
+            self._check_marker()
+        elif stray:
+            raise TensorSetError(
+                f"{self.path} is not a dataset: it holds {stray.relative_to(self.path)} and no "
+                f"{_MARKER}. Name a dataset, an empty folder or a new one."
+            )
+
+    def _stray_files(self) -> Iterator[Path]:
+        """Whatever a creation that was cut short would not have left."""
+        for entry in sorted(self.path.iterdir()):
+            is_table = entry.name in SCHEMAS and entry.is_dir()
+            for path in sorted(entry.iterdir()) if is_table else [entry]:
+                if path.name[0] != "." and path.name not in (_EMPTY_SHARD, "lost+found"):
+                    yield path
+
+    def _check_marker(self) -> None:
+        marker = self.path / _MARKER
+        try:
+            version = json.loads(marker.read_bytes())["format"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            version = None
+        if type(version) is not int or version < 1:
+            raise TensorSetError(
+                f"{marker} is damaged, or belongs to another program. If this folder is a "
+                f'dataset of tset, the file should hold {{"format": {FORMAT}}}.'
+            )
+        if version > FORMAT:
+            raise TensorSetError(
+                f"{self.path} has format {version}, and this tset reads formats up to {FORMAT}. "
+                "Use a newer tset."
+            )
