@@ -24,6 +24,9 @@ from tensorset.schedule.state import (
     Scope,
     Stage,
 )
+from tensorset.tasks.validity import MAX_ELEMENTS
+
+MAX_LOOPS = 128  # round one store; real programs have under 50
 
 
 class Nest(NamedTuple):
@@ -40,6 +43,24 @@ class Nest(NamedTuple):
     @property
     def elements(self) -> int:
         return prod(span.width + 1 for span in self.box)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of its buffer, in elements: row-major, with any padding that a step asked for."""
+        strides, stride = [], 1
+        for root, span in reversed(list(zip(self.stage.roots, self.box))):
+            factor, offset = self.stage.alignments.get(root, (1, 0))
+            stride += (offset - stride) % factor
+            strides.append(stride)
+            stride *= span.width + 1
+        return tuple(reversed(strides))
+
+    @property
+    def allocated(self) -> int:
+        """The elements of its buffer, padding included."""
+        if not self.stage.alignments or not self.box:
+            return self.elements
+        return self.strides[0] * (self.box[0].width + 1)
 
 
 def infer_bounds(schedule: Schedule) -> dict[Tensor, Nest]:
@@ -66,6 +87,10 @@ def infer_bounds(schedule: Schedule) -> dict[Tensor, Nest]:
         extents = loop_extents(stage, sizes)
         variables = tuple([Var(loop.name, extents[loop]) for loop in stage.loops])
         nests[tensor] = Nest(stage, flow.bodies[tensor], scope, box, extents, variables, around)
+        if len(around) + len(variables) > MAX_LOOPS:
+            raise ScheduleError(f"{stage.name} is inside more than {MAX_LOOPS} loops")
+        if not is_output and nests[tensor].allocated > MAX_ELEMENTS:
+            raise ScheduleError(f"{stage.name} would need over {MAX_ELEMENTS:,} elements")
     return dict(reversed(nests.items()))
 
 
