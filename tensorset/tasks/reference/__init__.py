@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorset.errors import TensorSetError
 from tensorset.ir import expr as ir
-from tensorset.ir.expr import Expr, Formula, Tensor
+from tensorset.ir.expr import Expr, Formula
 from tensorset.ir.index import Div, Index, Mod, Var
 from tensorset.tasks.reference.blocks import CACHED_ELEMENTS, Block, block_sizes, blocks
 from tensorset.tasks.reference.estimates import Array, Estimate, measured

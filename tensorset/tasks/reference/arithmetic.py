@@ -176,7 +176,7 @@ def _power_error(value: Array, x: Array, dx: Array, y: Array, dy: Array) -> Arra
 
 
 def _settled(name: str, args: Sequence[Estimate], value: Array, error: Array) -> Array:
-    """`error` corrected for infinities and NaNs, which a kernel must have where they are certain."""
+    """`error` corrected for infinities and NaNs, which a kernel must match where certain."""
     inherited: Any = name in ("sqrt", "log") and args[0].error is None
     firm: Any = True
     for arg in args:

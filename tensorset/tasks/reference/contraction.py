@@ -24,7 +24,7 @@ class Pairing(NamedTuple):
 
 
 def plan(operands: Sequence[frozenset[int]], shape: Sequence[int], outer: int) -> list[Pairing]:
-    """The cheapest pair first, given each operand's dimensions. The first `outer` are not summed."""
+    """The cheapest pair first, given each operand's dimensions. The first `outer` remain."""
     left, pairings = list(operands), []
     while len(left) > 1:
         first, second = min(

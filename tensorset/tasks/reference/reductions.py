@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,6 +107,28 @@ def _factors(expr: Expr) -> list[Expr]:
     return [expr]
 
 
+class _Part(NamedTuple):
+    """Some of the terms of a sum."""
+
+    value: Array
+    size: Any  # at least the sum of the terms' sizes, which bounds each partial sum
+    carried: Any  # what the factors' errors can change
+    step: float  # of a grid that the terms lie on
+    largest: float  # that finite factors of one term can multiply to
+    firm: bool  # whether a kernel has the same NaNs: it may have simplified x * 0 to 0
+
+    def joined(self, other: _Part) -> _Part:
+        wide = np.float64 if self.value.dtype.kind == "f" else None
+        return _Part(
+            np.add(self.value, other.value, dtype=wide),
+            self.size + other.size,
+            self.carried + other.carried,
+            min(self.step, other.step),
+            max(self.largest, other.largest),
+            self.firm and other.firm,
+        )
+
+
 class _Sum:
     """A sum of products. Each factor is evaluated over its own axes alone."""
 
@@ -127,35 +150,42 @@ class _Sum:
         self.terms = prod(axis.extent for axis in reduce_axes)
 
     def __call__(self, outer: Block) -> Estimate:
-        value: Any = None
-        size: Any = 0.0  # at least the sum of the terms' sizes, which bounds each partial sum
-        carried: Any = 0.0  # what the factors' errors can change
-        step, firm, floats = inf, True, self.dtype == "float32"
-        for block in blocks(outer, self.reduce_axes, self.sizes):
-            factors = self.factors(block)
-            grid = product_grid([factor.grid for factor in factors])
-            step = min(step, grid.step)
-            certain = all(factor.error is None for factor in factors)
-            if certain and (not floats or Grid(grid.step, grid.limit * self.terms).exact):
-                part = self.total([factor.value for factor in factors])
-                size = size + grid.limit * prod(block.shape[self.outer :])
-            else:
-                values = [f.value.astype(np.float64) if floats else f.value for f in factors]
-                sizes = [np.abs(factor, dtype=np.float64) for factor in values]
-                part, part_size = self.total(values), self.total(sizes)
-                size = size + part_size
-                if not certain:
-                    upper = self.total([s + factor.slack for s, factor in zip(sizes, factors)])
-                    carried = carried + np.abs(upper - part_size)
-                if not np.isfinite(part).all():  # x * 0 may have been simplified to 0
-                    firm &= certain and (len(values) == 1 or all(v.all() for v in values))
-            wide = np.float64 if floats else self.dtype
-            value = part if value is None else np.add(value, part, dtype=wide)
-        if not floats:
-            return Estimate(value, np.where(carried == 0, 0, np.inf).astype(np.float32))
-        if Grid(step, float(np.max(size))).exact:
-            return Estimate(value)
-        return self.rounded(value, size, carried, firm)
+        parts = (self.part(block) for block in blocks(outer, self.reduce_axes, self.sizes))
+        total = reduce(_Part.joined, parts)
+        if self.dtype != "float32":
+            return Estimate(total.value, np.where(total.carried == 0, 0, inf).astype(np.float32))
+        if Grid(total.step, float(np.max(total.size))).exact:
+            return Estimate(total.value)
+        # Each of a kernel's roundings is of a number no larger than the size, in whatever order.
+        roundings = self.terms + len(self.evaluators) - 1
+        each = (total.size + total.carried) * ROUNDING + TINY
+        error = total.carried * 1.001 + roundings * each
+        if len(self.evaluators) > 2:  # part of a product can leave the range while all of it fits
+            error += self.terms * TINY * total.largest if total.largest < FLOAT32_MAX else inf
+        error = np.where(total.size + error < FLOAT32_MAX, error, inf)
+        firm = total.firm and total.largest * self.terms < FLOAT32_MAX
+        # We may take an infinite factor out of a sum in which a kernel has inf - inf.
+        certain = np.isnan(total.value) if len(self.evaluators) > 1 else ~np.isfinite(total.value)
+        error = np.where(certain & firm, 0, error)
+        return Estimate(total.value, error.astype(np.float32))
+
+    def part(self, block: Block) -> _Part:
+        factors, floats = self.factors(block), self.dtype == "float32"
+        grid = product_grid([factor.grid for factor in factors])
+        certain = all(factor.error is None for factor in factors)
+        if certain and (not floats or Grid(grid.step, grid.limit * self.terms).exact):
+            size = grid.limit * prod(block.shape[self.outer :])
+            value = self.total([factor.value for factor in factors])
+            return _Part(value, size, 0.0, grid.step, grid.limit, True)
+        values = [f.value.astype(np.float64) if floats else f.value for f in factors]
+        sizes = [np.abs(factor, dtype=np.float64) for factor in values]
+        value, size = self.total(values), self.total(sizes)
+        upper = size if certain else self.total([s + f.slack for s, f in zip(sizes, factors)])
+        largest = prod(float(each.max(initial=1, where=each < inf)) for each in sizes)
+        firm = certain and (len(values) == 1 or all(factor.all() for factor in values))
+        return _Part(
+            value, size, 0.0 if certain else np.abs(upper - size), grid.step, largest, firm
+        )
 
     def factors(self, block: Block) -> list[Estimate]:
         factors = []
@@ -166,11 +196,3 @@ class _Sum:
 
     def total(self, arrays: list[Array]) -> Array:
         return contract(arrays, self.pairings, self.outer)
-
-    def rounded(self, value: Array, size: Any, carried: Any, firm: bool) -> Estimate:
-        """Each of a kernel's roundings is of a number no larger than `size`, in whatever order."""
-        roundings = self.terms + len(self.evaluators) - 1
-        error = carried * 1.001 + roundings * ((size + carried) * ROUNDING + TINY)
-        error = np.where(size + error < FLOAT32_MAX, error, np.inf)
-        error = np.where(np.isfinite(value), error, 0 if firm else np.inf)
-        return Estimate(value, error.astype(np.float32))
