@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorset.ir.index import Index, Var
+from tensorset.ir.index import ZERO, Index, Var
 from tensorset.schedule.state import BOUND, Cut, Loop, Stage
 
 
@@ -50,6 +50,9 @@ def loop_values(
             values[change.parent] = value
             if extents[change.outer] * extents[change.inner] > extents[change.parent]:
                 guards.append(extents[change.parent] - 1 - value)
+        elif extents[change.outer] == 1 < extents[change.inner]:
+            # Where the fused value can overshoot, a guard keeps it inside the inner extent.
+            values[change.outer], values[change.inner] = ZERO, values[change.fused]
         else:
             values[change.outer] = values[change.fused] // extents[change.inner]
             values[change.inner] = values[change.fused] % extents[change.inner]

@@ -59,6 +59,9 @@ class Split(Step):
     def apply(self, schedule: Schedule) -> Schedule:
         return _split(schedule, self.stage, self.loop, self.lengths, self.inner_given)
 
+    def with_lengths(self, lengths: tuple[int, ...]) -> Split:
+        return Split(self.stage, self.loop, self.extent, lengths, self.inner_given)
+
 
 @dataclass(frozen=True, slots=True)
 class FollowSplit(Step):

@@ -1,0 +1,70 @@
+"""Random choices that never repeat a whole sequence, and so can tell when all have been made."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from random import Random
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Weighted(NamedTuple, Generic[T]):
+    options: tuple[T, ...]
+    totals: tuple[int, ...]  # of the weights, up to and including each option
+
+    @property
+    def total(self) -> int:
+        return self.totals[-1] if self.totals else 0
+
+
+def weighted(pairs: Iterable[tuple[T, int]]) -> Weighted[T]:
+    """A table of the options whose weight is not 0."""
+    kept = [(option, weight) for option, weight in pairs if weight]
+    return Weighted(tuple(o for o, _ in kept), tuple(accumulate(w for _, w in kept)))
+
+
+class Choices:
+    """Draws paths through a tree of choices, without replacement.
+
+    The options of a choice must depend only on the earlier choices of its path. Only
+    `Random.random` is called: nothing else in that module is the same in every Python version.
+    """
+
+    def __init__(self, random: Random) -> None:
+        self.exhausted = False
+        self._random = random.random
+        self._path: tuple[int, ...] = ()
+        self._counts: list[int] = []  # how many options each choice of the path had
+        self._finished: dict[tuple[int, ...], set[int]] = {}  # the used-up options after a path
+
+    def pick(self, options: Sequence[T]) -> T:
+        return options[self._choose(range(1, len(options) + 1))]
+
+    def pick_weighted(self, table: Weighted[T]) -> T:
+        return table.options[self._choose(table.totals)]
+
+    def finish(self) -> None:
+        """End the path. It will not be drawn again."""
+        path, counts = self._path, self._counts
+        self._path, self._counts = (), []
+        while path:
+            path, last = path[:-1], path[-1]
+            finished = self._finished.setdefault(path, set())
+            finished.add(last)
+            if len(finished) < counts.pop():
+                return
+        self.exhausted = True
+
+    def _choose(self, totals: Sequence[int]) -> int:
+        if len(totals) == 1:
+            return 0
+        finished = self._finished.get(self._path, ())
+        while True:
+            chosen = bisect_right(totals, int(self._random() * totals[-1]))
+            if chosen not in finished:
+                self._path += (chosen,)
+                self._counts.append(len(totals))
+                return chosen
