@@ -1,0 +1,124 @@
+"""`tset extract`"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorset.errors import UsageError
+
+from .options import Command, combined, dataset_options
+from .output import ProgressDisplay, counted, report, table
+
+if TYPE_CHECKING:
+    from tensorset.api.extract import Extraction
+    from tensorset.store.store import Store
+
+_MAX_LISTED = 12
+
+
+def source_options(command: Command) -> Command:
+    """SOURCE... and its options. The command gets `sources`, and `extracting` for `extract`."""
+
+    @functools.wraps(command)
+    def with_sources(**options: Any) -> Any:
+        dims = _extents("--dim", options.pop("dims"), "NAME=128")
+        if any(len(extents) > 1 for extents in dims.values()):
+            raise UsageError("--dim takes one number, as in NAME=128. For a shape, use --shape.")
+        rule, everywhere = options.pop("winograd_for"), options.pop("winograd")
+        extracting = {key: options.pop(key) for key in ("batch", "size", "layout", "name")}
+        extracting["dims"] = {name: extent for name, (extent,) in dims.items()}
+        extracting["shapes"] = _extents("--shape", options.pop("shapes"), "INPUT=1x3x224x224")
+        extracting["winograd"] = rule or everywhere
+        return command(extracting=extracting, **options)
+
+    number: dict[str, Any] = {"type": int, "metavar": "N"}
+    return combined(
+        click.argument("sources", metavar="[SOURCE]...", nargs=-1),
+        click.option(
+            "--dim", "dims", metavar="NAME=N", multiple=True, help="Fix a dynamic axis. Repeats."
+        ),
+        click.option(
+            "--shape", "shapes", metavar="INPUT=AxB", multiple=True, help="Fix an input. Repeats."
+        ),
+        click.option("--batch", help="The batch of a network or a model.", **number),
+        click.option("--size", help="A built-in network's image side or sequence.", **number),
+        click.option(
+            "--layout",
+            type=click.Choice(["nhwc", "nchw"], case_sensitive=False),
+            help="Of convolutions and pools.  [default: nhwc]",
+        ),
+        click.option("--winograd", is_flag=True, help="3x3 convolutions in Winograd's form."),
+        click.option(
+            "--winograd-for",
+            type=click.Choice(["llvm", "cuda"], case_sensitive=False),
+            help="The same, exactly where and how TenSet did for this target.",
+        ),
+        click.option("--name", help="The network's name in the dataset."),
+    )(with_sources)
+
+
+@click.command("extract")
+@source_options
+@click.option("--list", "listing", is_flag=True, help="Show the suites, networks and operators.")
+@dataset_options
+def command(
+    store: Store, as_json: bool, sources: tuple[str, ...], extracting: dict[str, Any], listing: bool
+) -> None:
+    """Store the tasks of each SOURCE, and how often each occurs.
+
+    \b
+    A SOURCE is
+      an ONNX file        model.onnx
+      a built-in network  resnet_50
+      a suite             starter (the default), tenset, modern, or a TOML file
+      an operator         dense:m=128,n=3072,k=768
+    """
+    from tensorset.api.extract import available_sources, extract
+
+    if listing:
+        available = available_sources()
+        report(available, as_json, _listing(available))
+        return
+    with ProgressDisplay() as progress:
+        result = extract(store, *sources, **extracting, progress=progress)
+    report(result, as_json, f"{summary(result)}\nNext: tset measure")
+
+
+def summary(result: Extraction) -> str:
+    rows = [(n.name, n.tasks, n.kernels, f"{n.flops / 1e9:9.3f}") for n in result.by_network]
+    lines = [table(("network", "tasks", "kernels", "GFLOP"), rows[:_MAX_LISTED])]
+    if len(rows) > _MAX_LISTED:
+        lines.append(f"... and {len(rows) - _MAX_LISTED:,} more")
+    if result.unsupported:
+        problems = [(u.operator, u.count, u.network, u.reason) for u in result.unsupported]
+        lines += ["", table(("unsupported", "count", "network", "reason"), problems)]
+    tasks, networks = counted(result.tasks, "task"), counted(result.networks, "network")
+    return "\n".join([*lines, "", f"Extracted {tasks} ({result.new_tasks:,} new) from {networks}."])
+
+
+def _extents(flag: str, texts: tuple[str, ...], example: str) -> dict[str, tuple[int, ...]]:
+    from tensorset.tasks.catalog import parse_extents
+
+    values: dict[str, tuple[int, ...]] = {}
+    for text in texts:
+        name, _, numbers = text.rpartition("=")
+        extents = parse_extents(numbers.replace(",", "x"))
+        if not name.strip() or extents is None:
+            raise UsageError(f"write {flag} {example}, not {text!r}.")
+        if values.setdefault(name.strip(), extents) != extents:
+            raise UsageError(f"{flag} gives {name} two different values.")
+    return values
+
+
+def _listing(available: dict[str, Any]) -> str:
+    networks = [(name, n["size"], n["size_means"]) for name, n in available["networks"].items()]
+    return "\n\n".join(
+        [
+            f"Suites: {', '.join(available['suites'])}",
+            table(("network", "--size", "is the"), networks),
+            table(("operator", "parameters and defaults"), available["operators"].items()),
+        ]
+    )

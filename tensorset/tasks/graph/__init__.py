@@ -1,0 +1,1 @@
+"""A network as a graph of operators, and the passes that turn it into tasks."""

@@ -1,0 +1,134 @@
+"""Functions of one element of each operand, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from tensorset.ir.compute import compute
+from tensorset.ir.expr import Const, Expr, Tensor, cast, const, op
+from tensorset.ir.index import Index
+from tensorset.ir.scalars import DTYPE_BYTES, OPERATIONS
+from tensorset.tasks.operators.kinds import Kind, Shape, ShapeError, fuses_as
+
+MAX_MULTIPLIED_POWER = 8  # whole powers up to this are products, as compilers make them
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    result = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        extents = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(extents) > 1:
+            raise ShapeError(f"cannot broadcast {' with '.join(str(list(s)) for s in shapes)}")
+        result.append(max(extents, default=1))
+    return tuple(result)
+
+
+def broadcast_index(shape: Shape, index: Sequence[Index]) -> tuple[Index | int, ...]:
+    """Where an operand of `shape` is read for the result's element at `index`."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if extent == 1 else i for extent, i in zip(shape, trailing))
+
+
+@fuses_as(Kind.ELEMENTWISE)
+def elementwise(*tensors: Tensor, function: str, literals: tuple[Const | None, ...]) -> Tensor:
+    """`FUNCTIONS[function]` of `literals`, in which each None stands for the next tensor."""
+
+    def element(*index: Index) -> Expr:
+        reads = (tensor[broadcast_index(tensor.shape, index)] for tensor in tensors)
+        return FUNCTIONS[function](*(literal or next(reads) for literal in literals))
+
+    shape = broadcast_shape(*(tensor.shape for tensor in tensors))
+    return compute(_NAMES.get(function, function), shape, element)
+
+
+@fuses_as(Kind.ELEMENTWISE)
+def broadcast_to(data: Tensor, *, shape: Shape) -> Tensor:
+    shape = broadcast_shape(data.shape, shape)
+    return compute("broadcast", shape, lambda *index: data[broadcast_index(data.shape, index)])
+
+
+def _if_negative(x: Expr, negative: Expr | float, otherwise: Expr | float) -> Expr:
+    return op("select", op("<", x, 0), negative, otherwise)
+
+
+def _clip(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
+    return op("max", op("min", x, high), low)
+
+
+def _power(x: Expr, exponent: Expr) -> Expr:
+    if isinstance(exponent, Const):
+        if exponent.value in range(1, MAX_MULTIPLIED_POWER + 1):
+            return reduce(Expr.__mul__, [x] * int(exponent.value))
+        if exponent.value == 0.5 and x.dtype == "float32":
+            return op("sqrt", x)
+    return op("pow", x, cast(exponent, "float32"))
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + op("exp", 0 - x))
+
+
+def _softplus(x: Expr) -> Expr:
+    return op("max", x, 0) + op("log", 1 + op("exp", 0 - op("abs", x)))
+
+
+def _hard_sigmoid(x: Expr, slope: Expr | float = 1 / 6, offset: Expr | float = 0.5) -> Expr:
+    return _clip(x * slope + offset, 0, 1)
+
+
+def _elu(x: Expr, alpha: Expr) -> Expr:
+    return _if_negative(x, (op("exp", x) - 1) * alpha, x)
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    return x * 0.5 * (1 + op("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+
+
+def _sign(x: Expr) -> Expr:
+    return cast(op("<", 0, x), x.dtype) - cast(op("<", x, 0), x.dtype)
+
+
+def _shrink(x: Expr, bias: Expr, limit: Expr) -> Expr:
+    above = op("select", op("<", limit, x), x - bias, const(0, x.dtype))
+    return op("select", op("<", x, 0 - limit), x + bias, above)
+
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: partial(op, name) for name in OPERATIONS},
+    **{dtype: partial(cast, dtype=dtype) for dtype in DTYPE_BYTES},
+    "pow": _power,
+    "negative": lambda x: 0 - x,
+    "reciprocal": lambda x: 1 / x,
+    "sign": _sign,
+    "remainder": lambda x, y: x - x / y * y,  # of integers, with the sign of x
+    "is_nan": lambda x: op("!=", x, x),
+    "tan": lambda x: op("sin", x) / op("cos", x),
+    "sinh": lambda x: (op("exp", x) - op("exp", 0 - x)) * 0.5,
+    "cosh": lambda x: (op("exp", x) + op("exp", 0 - x)) * 0.5,
+    "asinh": lambda x: _sign(x) * op("log", op("abs", x) + op("sqrt", x * x + 1)),
+    "acosh": lambda x: op("log", x + op("sqrt", x * x - 1)),
+    "atanh": lambda x: op("log", (1 + x) / (1 - x)) * 0.5,
+    "clip": _clip,
+    "relu": lambda x: op("max", x, 0),
+    "leaky_relu": lambda x, slope: _if_negative(x, x * slope, x),
+    "thresholded_relu": lambda x, limit: op("select", op("<", limit, x), x, 0),
+    "elu": _elu,
+    "selu": lambda x, alpha, gamma: _elu(x, alpha) * gamma,
+    "celu": lambda x, alpha: _if_negative(x, (op("exp", x / alpha) - 1) * alpha, x),
+    "shrink": _shrink,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_swish": lambda x: x * _hard_sigmoid(x),
+    "softplus": _softplus,
+    "softsign": lambda x: x / (1 + op("abs", x)),
+    "mish": lambda x: x * op("tanh", _softplus(x)),
+    "gelu": lambda x: x * 0.5 * (1 + op("erf", x * math.sqrt(0.5))),
+    "gelu_tanh": _gelu_tanh,
+}
+
+_NAMES = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "divide", "%": "mod"}
+_NAMES |= {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal", "select": "where"}
+_NAMES |= dict.fromkeys(DTYPE_BYTES, "cast")

@@ -1,0 +1,54 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from tensorset.ir.compute import Reduction, compute, reduce_axis, sum_over
+from tensorset.ir.expr import Expr, Tensor
+from tensorset.ir.index import Index
+from tensorset.tasks.operators.elementwise import broadcast_index, broadcast_shape
+from tensorset.tasks.operators.kinds import Kind, ShapeError, fuses_as
+
+
+@fuses_as(Kind.ANCHOR)
+def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """out[..., i, j] = sum over k of a[..., i, k] * b[..., k, j]; a dense layer transposes b."""
+    a_step, b_step = (-1 if transposed else 1 for transposed in (transpose_a, transpose_b))
+    a_matrix, b_matrix = a.shape[-2:][::a_step], b.shape[-2:][::b_step]
+    if len(a_matrix + b_matrix) < 4 or a_matrix[1] != b_matrix[0]:
+        raise ShapeError(f"cannot multiply the matrices {list(a.shape)} and {list(b.shape)}")
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    k = reduce_axis("k", a_matrix[1])
+
+    def element(*index: Index) -> Reduction:
+        *outer, i, j = index
+        left = a[broadcast_index(a.shape[:-2], outer) + (i, k.index)[::a_step]]
+        right = b[broadcast_index(b.shape[:-2], outer) + (k.index, j)[::b_step]]
+        return sum_over(k, left * right)
+
+    name = "batch_matmul" if batch else "dense" if transpose_b else "matmul"
+    return compute(name, (*batch, a_matrix[0], b_matrix[1]), element, packed=b)
+
+
+@fuses_as(Kind.ANCHOR)
+def einsum(*operands: Tensor, labels: tuple[str, ...], result: str) -> Tensor:
+    """The product of `operands`, summed over the labels that `result` lacks.
+
+    An operand has a letter for each of its axes. An axis of extent 1 is broadcast.
+    """
+    extents: dict[str, int] = {}
+    for operand, letters in zip(operands, labels):
+        for letter, extent in zip(letters, operand.shape):
+            (extents[letter],) = broadcast_shape((extents.get(letter, 1),), (extent,))
+    summed = {c: reduce_axis(f"k{n}", extents[c]) for n, c in enumerate(extents) if c not in result}
+
+    def element(*index: Index) -> Reduction:
+        at = dict(zip(result, index)) | {letter: axis.index for letter, axis in summed.items()}
+        reads: list[Expr] = [
+            operand[broadcast_index(operand.shape, [at[letter] for letter in letters])]
+            for operand, letters in zip(operands, labels)
+        ]
+        return sum_over(list(summed.values()), reduce(Expr.__mul__, reads))
+
+    return compute("einsum", [extents[letter] for letter in result], element)

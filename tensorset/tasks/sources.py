@@ -1,0 +1,157 @@
+"""What can be extracted: each source is a name, and a way to build a graph."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorset.errors import UsageError
+from tensorset.ir.expr import FormulaError
+from tensorset.tasks import catalog
+from tensorset.tasks.graph.fusion import Group, fuse
+from tensorset.tasks.graph.layout import WINOGRAD_RULES, lay_out
+from tensorset.tasks.graph.node import Graph, Node, Problem
+from tensorset.tasks.networks import NETWORKS
+from tensorset.tasks.operators.kinds import Shape
+from tensorset.tasks.operators.windows import NCHW, NHWC
+from tensorset.tasks.task import Task
+
+LAYOUTS = {"nhwc": NHWC, "nchw": NCHW}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Whatever is None or empty is left to the source."""
+
+    batch: int | None = None
+    size: int | None = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    layout: str | None = None
+    winograd: str | None = None
+
+    def __post_init__(self) -> None:
+        numbers = [("batch", self.batch), ("size", self.size), *self.dims.items()]
+        numbers += [(name, extent) for name, shape in self.shapes.items() for extent in shape]
+        for name, number in numbers:
+            least = 1 if name in ("batch", "size") else 0
+            if number is not None and not (type(number) is int and least <= number < 2**31):
+                raise UsageError(f"{name} must be a whole number from {least}, not {number!r}.")
+        for key, known in (("layout", tuple(LAYOUTS)), ("winograd", WINOGRAD_RULES)):
+            if getattr(self, key) not in (None, *known):
+                raise UsageError(f"{key} must be one of {', '.join(known)}.")
+
+    def over(self, other: Options) -> Options:
+        """These options, with what they leave open taken from `other`."""
+        given = {key: value for key, value in vars(self).items() if value}
+        merged = {"dims": {**other.dims, **self.dims}, "shapes": {**other.shapes, **self.shapes}}
+        return replace(other, **given | merged)
+
+
+class Extracted(NamedTuple):
+    tasks: dict[str, Task]  # by id
+    weights: dict[str, int]  # by id
+    problems: list[Problem]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    build: Callable[[], Graph]
+    options: Options
+    takes: frozenset[str] = frozenset()  # the options of size that mean something to it
+
+    def groups(self, graph: Graph) -> list[Group]:
+        layout = LAYOUTS[self.options.layout or "nhwc"]
+        return fuse(lay_out(graph.roots, layout, self.options.winograd))
+
+    def extract(self, graph: Graph) -> Extracted:
+        result = Extracted({}, {}, list(graph.problems))
+        for group in self.groups(graph):
+            try:
+                task = group.task()
+            except FormulaError as error:
+                result.problems.append(Problem(group.name, str(error)))
+                continue
+            result.tasks.setdefault(task.id, task)
+            result.weights[task.id] = result.weights.get(task.id, 0) + 1
+        return result
+
+
+def network_source(family: str, options: Options) -> Source:
+    architecture = NETWORKS[family]
+    batch, size = options.batch or 1, options.size or architecture.size
+    name = _named(family, [f"b{batch}", str(size)], options)
+    build = _checked(name, lambda: architecture.build(batch, size))
+    return Source(name, build, options, frozenset(("batch", "size")))
+
+
+def operator_source(operator: str, texts: Mapping[str, str], options: Options) -> Source:
+    entry, params = catalog.OPERATORS[operator], catalog.parse_params(operator, texts)
+    name = _named(operator, [catalog.spelled(params)], options)
+    return Source(name, _checked(name, lambda: entry.build(**entry.defaults | params)), options)
+
+
+def onnx_source(path: Path, options: Options, family: str | None = None) -> Source:
+    def build() -> Graph:
+        from tensorset.tasks.onnx.importer import import_file  # onnx is slow to import
+
+        return import_file(path, options.batch, options.dims, options.shapes)
+
+    # A name is stored as UTF-8, which a file's name need not be.
+    stem = os.fsencode(path.stem).decode(errors="replace")
+    sizes = [f"b{options.batch}" if options.batch else ""]
+    sizes.append(catalog.spelled(dict(sorted({**options.dims, **options.shapes}.items()))))
+    name = _named(family or stem, sizes, options)
+    return Source(name, build, options, frozenset(("batch", "dims", "shapes")))
+
+
+def named_source(text: str, options: Options) -> Source | None:
+    """The built-in network or the operator that `text` spells, if it is one."""
+    head, _, rest = (part.strip() for part in text.lower().partition(":"))
+    if head in NETWORKS:
+        if rest:
+            if not (sizes := re.fullmatch(r"b([0-9]{1,9}):([0-9]{1,9})", rest)):
+                raise UsageError(f"write {head}, or a batch and a size as in {head}:b1:224.")
+            options = options.over(Options(int(sizes[1]), int(sizes[2])))
+        return network_source(head, options)
+    if head not in catalog.OPERATORS:
+        return None
+    texts: dict[str, str] = {}
+    for item in filter(str.strip, rest.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or key in texts:
+            example = catalog.spelled(catalog.OPERATORS[head].defaults)
+            raise UsageError(f"give each parameter once, as in {head}:{example}; not {item!r}.")
+        texts[key] = value
+    return operator_source(head, texts, options)
+
+
+def operator_task(text: str, **options: Any) -> Task:
+    """The one task of an operator such as `dense:m=8,n=8,k=8`."""
+    source = named_source(text, Options(**options))
+    groups = source.groups(source.build()) if source else []
+    if len(groups) != 1:
+        raise UsageError(f"{text} is not an operator. `tset extract --list` shows them.")
+    return groups[0].task()
+
+
+def _named(family: str, sizes: Sequence[str], options: Options) -> str:
+    layout = "nchw" if options.layout == "nchw" else ""
+    rule = options.winograd
+    winograd = "" if rule is None else "winograd" if rule == "all" else f"winograd-{rule}"
+    return ":".join(filter(None, [family, *sizes, layout, winograd]))
+
+
+def _checked(name: str, build: Callable[[], Node]) -> Callable[[], Graph]:
+    def checked_build() -> Graph:
+        try:
+            return Graph([build()])
+        except FormulaError as error:
+            raise UsageError(f"{name}: {error}.") from error
+
+    return checked_build

@@ -1,0 +1,149 @@
+"""Suites: TOML files that list networks, ONNX files and operators, each with lists of sizes."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.resources import files
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+from tensorset.errors import TensorSetError, suggest
+from tensorset.tasks import catalog
+from tensorset.tasks.networks import NETWORKS
+from tensorset.tasks.sources import Options, Source, network_source, onnx_source, operator_source
+
+SUITES = ("starter", "tenset", "modern")
+MAX_SUITE_BYTES = 1 << 20
+MAX_SUITE_NETWORKS = 10_000
+
+_FORM_KEYS = ("layout", "winograd")
+_KEYS = {
+    "network": ("name", "batch", "size", *_FORM_KEYS),
+    "onnx": ("path", "name", "batch", "dim", "shape", *_FORM_KEYS),
+    "operator": None,  # those of the operator
+}
+
+
+def built_in_suite(name: str) -> Path:
+    return Path(str(files("tensorset.suites") / f"{name}.toml"))
+
+
+def read_suite(path: Path, options: Options) -> list[Source]:
+    """A source for each combination of each entry. `options` take precedence over the file's."""
+    sources: list[Source] = []
+    place = ""
+    try:
+        document = _lowered(_load(path), (*_KEYS, *_FORM_KEYS))
+        shared = {key: document.pop(key) for key in _FORM_KEYS if key in document}
+        for kind, entries in document.items():
+            for number, entry in enumerate(_listed(entries), 1):
+                place = f", [[{kind}]] number {number}"
+                if not isinstance(entry, dict):
+                    raise TensorSetError(f"{kind} must be a table. Start it with [[{kind}]].")
+                found = _sources(kind, shared | _lowered(entry, _KEYS[kind]), path.parent, options)
+                sources += islice(found, MAX_SUITE_NETWORKS + 1 - len(sources))
+                if len(sources) > MAX_SUITE_NETWORKS:
+                    raise TensorSetError(
+                        f"the suite has over {MAX_SUITE_NETWORKS:,} combinations. Split it."
+                    )
+        if not sources:
+            raise TensorSetError("it lists nothing. Add a [[network]], [[onnx]] or [[operator]].")
+    except TensorSetError as error:
+        raise TensorSetError(f"{path}{place}: {error}") from error
+    return sources
+
+
+def _load(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_SUITE_BYTES + 1)
+    if len(data) > MAX_SUITE_BYTES:
+        raise TensorSetError("a suite may have 1 MiB at most. Split it.")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise TensorSetError("it is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise TensorSetError(f"it is not valid TOML: {error}.") from error
+
+
+def _sources(kind: str, entry: dict[str, Any], folder: Path, given: Options) -> Iterator[Source]:
+    required = "path" if kind == "onnx" else "name"
+    if required not in entry:
+        raise TensorSetError(f"the key {required} is missing.")
+    tables = {key: entry.pop(key, {}) for key in ("dim", "shape")} if kind == "onnx" else {}
+    lists: dict[tuple[str, ...], Any] = {(key,): values for key, values in entry.items()}
+    for key, table in tables.items():
+        if not isinstance(table, dict):
+            raise TensorSetError(f"{key} must be a table, as in {key} = {{ NAME = [...] }}.")
+        lists |= {(key, name): values for name, values in table.items()}
+    for chosen in _combinations(lists):
+        plain = {key[0]: value for key, value in chosen.items() if len(key) == 1}
+        form = _form(plain)
+        if kind == "operator":
+            operator = _known(plain.pop("name"), catalog.OPERATORS, "operator")
+            texts = {key: str(value) for key, value in plain.items()}
+            yield operator_source(operator, texts, given.over(Options(**form)))
+            continue
+        dims = {key[1]: value for key, value in chosen.items() if key[0] == "dim"}
+        shapes = {key[1]: _shape(key, value) for key, value in chosen.items() if key[0] == "shape"}
+        options = given.over(Options(plain.get("batch"), plain.get("size"), dims, shapes, **form))
+        if kind == "network":
+            yield network_source(_known(plain["name"], NETWORKS, "built-in network"), options)
+        else:
+            path = folder / Path(_text("path", plain["path"])).expanduser()
+            name = _text("name", plain["name"]) if "name" in plain else None
+            yield onnx_source(path, options, name)
+
+
+def _combinations(lists: Mapping[tuple[str, ...], Any]) -> Iterator[dict[tuple[str, ...], Any]]:
+    for key, values in lists.items():
+        if values == [] or any(isinstance(value, (list, dict)) for value in _listed(values)):
+            raise TensorSetError(
+                f'{".".join(key)} must be a value or a list of values. A shape is "1x3x224x224".'
+            )
+    for values in product(*map(_listed, lists.values())):
+        yield dict(zip(lists, values))
+
+
+def _form(plain: dict[str, Any]) -> dict[str, Any]:
+    """The layout and the Winograd rule, which are taken out of `plain`."""
+    layout, winograd = (str(plain.pop(key, "")).strip().lower() for key in _FORM_KEYS)
+    winograd = {"true": "all", "false": ""}.get(winograd, winograd)
+    return {"layout": layout or None, "winograd": winograd or None}
+
+
+def _lowered(table: dict[str, Any], known: Iterable[str] | None) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in table.items():
+        if known is not None and key.lower() not in known:
+            raise TensorSetError(f"there is no key {key!r}. {suggest(key, known)}")
+        if key.lower() in lowered:
+            raise TensorSetError(f"the key {key.lower()} is there twice, in different letter case.")
+        lowered[key.lower()] = value
+    return lowered
+
+
+def _known(value: Any, known: Iterable[str], what: str) -> str:
+    name = _text("name", value).lower()
+    if name not in known:
+        raise TensorSetError(f"name: there is no {what} {value!r}. {suggest(name, known)}")
+    return name
+
+
+def _text(key: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise TensorSetError(f"{key} must be some text in quotes, not {value!r}.")
+    return value.strip()
+
+
+def _shape(key: tuple[str, ...], value: Any) -> tuple[int, ...]:
+    shape = catalog.parse_extents(str(value))
+    if shape is None:
+        raise TensorSetError(f'{".".join(key)} must be a shape such as "1x3x224x224".')
+    return shape
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
