@@ -17,7 +17,7 @@ import tempfile
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -177,7 +177,7 @@ class WorkerPool:
             worker.stop()
 
 
-def map_in_workers(function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+def map_in_workers(function: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result]:
     """`map` on all usable cores: in order, and with only a few jobs taken ahead."""
     size = len(system.usable_cores())
     with WorkerPool(size) as pool:
@@ -207,6 +207,8 @@ def serve(descriptor: int) -> None:
             reply: tuple[bool, Any] = False, function(*args)
         except TensorSetError as error:
             reply = True, error
+        except MemoryError as error:
+            reply = True, WorkerError(f"out of memory\n{error}".strip())
         except Exception:  # passed on whole, so that a bug never looks like anything else
             reply = True, WorkerFault(traceback.format_exc().strip())
         connection.send(reply)

@@ -1,0 +1,59 @@
+"""Time feature extraction beside Ansor's, on the same distinct programs and all cores.
+
+Ansor is timed from states that it has already replayed to NumPy arrays. We are timed from the
+stored text to Arrow arrays, with the step sequences and the start of the worker processes.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pyarrow as pa
+
+from tensorset.ansor.task_files import ImportedTask, read_task_file
+from tensorset.export.features.columns import FeatureColumns
+from tensorset.store.ids import program_id, steps_text
+
+
+def compare(options: argparse.Namespace, workload: str, kind: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(__file__).with_name("features_ansor.py")
+        arguments = [options.peers, workload, kind, str(options.programs), folder]
+        subprocess.run([options.python, "-B", script, *arguments], check=True)
+        theirs = json.loads(Path(folder, "result.json").read_text())
+        (entry,) = read_task_file(Path(folder, "task.pkl"))
+    assert isinstance(entry, ImportedTask), entry
+    task, steps = entry.task, list(map(steps_text, theirs["steps"]))
+    ids = [program_id(task.id, text) for text in steps]
+    table = pa.table({"task_id": [task.id] * len(steps), "program_id": ids, "steps": steps})
+
+    began = time.perf_counter()
+    columns = FeatureColumns({task.id: task.definition})
+    count = sum(piece.num_rows for piece in columns.added_to([table]))
+    seconds = time.perf_counter() - began
+    return (
+        f"{workload} {kind}: {count} programs ({columns.missing} without features), "
+        f"Ansor {count / theirs['seconds']:.0f}/s, tset {count / seconds:.0f}/s, "
+        f"{theirs['seconds'] / seconds:.1f}x"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--python", required=True, help="an interpreter that has TVM 0.19")
+    add("--peers", required=True, help="the folder of ansor_baseline.py and make_reference.py")
+    add("--workload", nargs="+", default=["dense", "conv"])
+    add("--target", nargs="+", default=["llvm", "cuda"], choices=["llvm", "cuda"])
+    add("--programs", type=int, default=2000)
+    options = parser.parse_args()
+    for kind in options.target:
+        for workload in options.workload:
+            print(compare(options, workload, kind), flush=True)
+
+
+if __name__ == "__main__":
+    main()
