@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -87,16 +86,6 @@ def selection_options(command: Command) -> Command:
 
 
 def _open(dataset: str) -> Store:
-    import pyarrow as pa
-
     from tensorset.store.store import Store
 
-    if "pandas" not in sys.modules:
-        # On its first array pyarrow imports pandas, if it can, which doubles a short command's
-        # time. It looks only once, unless pandas is really asked for.
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        try:
-            pa.array([])
-        finally:
-            del sys.modules["pandas"]
     return Store(dataset)

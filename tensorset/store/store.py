@@ -25,6 +25,7 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+        self.marker = self.path / _MARKER
         self.folders = {name: Folder(self.path / name, schema) for name, schema in SCHEMAS.items()}
         self._created = False
         self._check_format()
@@ -33,7 +34,7 @@ class Store:
         return f"{type(self).__name__}({str(self.path)!r})"
 
     def exists(self) -> bool:
-        return (self.path / _MARKER).exists()
+        return self.marker.exists()
 
     def check_exists(self) -> None:
         if not self.exists():
@@ -62,7 +63,7 @@ class Store:
                 with replacing(folder.path / _EMPTY_SHARD) as draft:
                     write_rows(draft, folder.schema, [])
         if not self.exists():
-            with replacing(self.path / _MARKER) as draft:
+            with replacing(self.marker) as draft:
                 draft.write_text(json.dumps({"format": FORMAT}) + "\n")
         self._created = True
 
@@ -184,14 +185,13 @@ class Store:
                     yield path
 
     def _check_marker(self) -> None:
-        marker = self.path / _MARKER
         try:
-            version = json.loads(marker.read_bytes())["format"]
+            version = json.loads(self.marker.read_bytes())["format"]
         except (ValueError, LookupError, TypeError, RecursionError):
             version = None
         if type(version) is not int or version < 1:
             raise TensorSetError(
-                f"{marker} is damaged, or belongs to another program. If this folder is a "
+                f"{self.marker} is damaged, or belongs to another program. If this folder is a "
                 f'dataset of tset, the file should hold {{"format": {FORMAT}}}.'
             )
         if version > FORMAT:

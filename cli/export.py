@@ -1,0 +1,79 @@
+"""`tset export`"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .options import combined, dataset_options, selection_options
+from .output import ProgressDisplay, counted, report
+
+if TYPE_CHECKING:
+    from tensorset.api.export import Exported
+    from tensorset.store.store import Store
+
+# All but --target and the selection, which `collect` shares with its other steps.
+export_options = combined(
+    click.option(
+        "-o", "--output", metavar="FILE", help="[default: train.parquet, or records.json]"
+    ),
+    click.option(
+        "--format",
+        type=click.Choice(["parquet", "ansor"], case_sensitive=False),
+        default="parquet",
+        show_default=True,
+        help="A training table, or a log that TVM loads.",
+    ),
+    click.option(
+        "--no-features",
+        "features",
+        is_flag=True,
+        flag_value=False,
+        default=True,
+        help="Leave out the features, which take most of the time.",
+    ),
+    click.option(
+        "--split",
+        type=click.Choice(["task"], case_sensitive=False),
+        default="task",
+        show_default=True,
+        help="What train, valid and test do not share.",
+    ),
+    click.option(
+        "--hold-out",
+        metavar="NETWORK",
+        multiple=True,
+        help="Make its tasks the test split. Repeats.",
+    ),
+    click.option(
+        "--min-programs",
+        type=click.IntRange(min=0),
+        metavar="N",
+        default=1,
+        show_default=True,
+        help="Leave out tasks with fewer good programs.",
+    ),
+    click.option("--include-failed", is_flag=True, help="Keep failures, with a null latency."),
+)
+
+
+@click.command("export")
+@export_options
+@click.option("--target", help="Only targets that have all these words, such as llvm.")
+@selection_options
+@dataset_options
+def command(store: Store, as_json: bool, **options: Any) -> None:
+    """Write one training table, or an Ansor log."""
+    from tensorset.api.export import export
+
+    with ProgressDisplay() as progress:
+        result = export(store, progress=progress, **options)
+    report(result, as_json, summary(result))
+
+
+def summary(result: Exported) -> str:
+    rows = counted(result.rows, "row" if result.splits else "record")
+    text = f"Wrote {rows} of {counted(result.tasks, 'task')} to {result.path}"
+    splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
+    return f"{text} ({splits})." if splits else f"{text}."

@@ -1,0 +1,67 @@
+"""`tset status`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from .options import dataset_options
+from .output import ProgressDisplay, counted, report, table
+
+if TYPE_CHECKING:
+    from tensorset.api.status import Status, TargetStatus
+    from tensorset.store.store import Store
+
+_MOST_NETWORKS = 20  # --json lists them all
+
+
+@click.command("status")
+@dataset_options
+def command(store: Store, as_json: bool) -> None:
+    """Count what is stored and measured, by network, target and status."""
+    from tensorset.api.status import status
+
+    with ProgressDisplay() as progress:
+        result = status(store, progress=progress)
+    report(result, as_json, "\n\n".join(_sections(result)))
+
+
+def _sections(status: Status) -> Iterator[str]:
+    totals = [(status.tasks, "task"), (status.programs, "program")]
+    yield ", ".join(counted(*total) for total in [*totals, (status.measurements, "measurement")])
+    if status.networks:
+        shown = status.networks[:_MOST_NETWORKS]
+        rows = [(n.network, n.tasks, n.programs, n.measurements_ok) for n in shown]
+        more = len(status.networks) - len(shown)
+        text = table(("network", "tasks", "programs", "ok records"), rows)
+        yield f"{text}\nand {more:,} more, which --json lists" if more else text
+    for target in status.targets:
+        yield "\n  ".join(_target_lines(target))
+    if status.errors:
+        rows_of_errors = [(e.count, e.status, e.error[:160]) for e in status.errors]
+        yield table(("times", "status", "commonest errors"), rows_of_errors)
+    if status.programs_without_task:
+        waiting = counted(status.programs_without_task, "imported program")
+        yield f"The task of {waiting} is not known: `tset import` its task file."
+    yield "Next: tset export" if status.measurements else "Next: tset measure"
+
+
+def _target_lines(target: TargetStatus) -> Iterator[str]:
+    coverage = target.coverage
+    yield target.target
+    yield (
+        f"{target.model}, {counted(target.machines, 'machine')} "
+        f"(hardware {target.hardware_id[:8]}, settings {target.settings_id[:8]})"
+    )
+    yield (
+        f"{coverage.measured:,} of {counted(coverage.programs, 'program')} measured; "
+        f"{coverage.tasks_ok:,} of {counted(coverage.tasks, 'task')} with a good record"
+    )
+    yield ", ".join(f"{count:,} {status}" for status, count in target.statuses.items())
+    if noise := target.noise:
+        yield (
+            f"noise: median {noise.median:.1%}, 90th percentile {noise.p90:.1%}, "
+            f"over {counted(noise.pairs, 'pair')} of measurements"
+        )

@@ -1,0 +1,136 @@
+"""What a dataset holds, and how far measuring has come."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorset.api.progress import Progress, silent
+from tensorset.store.pools import Pool, target_kind
+from tensorset.store.store import Store
+from tensorset.store.tally import Tally
+
+_COMMONEST_ERRORS = 5
+
+
+@dataclass(frozen=True)
+class Noise:
+    """|a - b| / mean, over successive good measurements of one program."""
+
+    pairs: int
+    median: float
+    p90: float
+
+
+@dataclass(frozen=True)
+class Coverage:
+    tasks: int
+    tasks_ok: int  # with a good record
+    programs: int  # for this kind of target
+    measured: int  # distinct programs
+
+
+@dataclass(frozen=True)
+class TargetStatus:
+    """The records of one kind of hardware under one set of settings."""
+
+    target: str
+    hardware_id: str
+    settings_id: str
+    model: str | None
+    machines: int
+    statuses: dict[str, int]
+    noise: Noise | None
+    coverage: Coverage
+    networks: dict[str, Coverage]
+
+
+@dataclass(frozen=True)
+class NetworkStatus:
+    network: str
+    tasks: int
+    programs: int
+    measurements_ok: int
+
+
+@dataclass(frozen=True)
+class CommonError:
+    status: str
+    error: str  # its first line
+    count: int
+
+
+@dataclass(frozen=True)
+class Status:
+    tasks: int
+    programs: int
+    measurements: int
+    statuses: dict[str, int]
+    programs_without_task: int  # imported, and waiting for a task file
+    networks: list[NetworkStatus]
+    targets: list[TargetStatus]
+    errors: list[CommonError]
+
+
+def status(store: Store, *, progress: Progress = silent) -> Status:
+    """Counts and coverage by network, target and status, the noise, and the commonest errors."""
+    store.check_exists()
+    tally = Tally(store, lambda done, total: progress("rows counted", done, total))
+    tasks = set(store.read("tasks", ["task_id"])["task_id"].to_pylist())
+    networks: dict[str, list[str]] = defaultdict(list)
+    for row in store.networks().sort_by("network").to_pylist():
+        networks[row["network"]].append(row["task_id"])
+    programs = _summed(tally.programs.values())
+    good = _summed(pool.good for pool in tally.pools.values())
+    statuses = _summed(pool.statuses for pool in tally.pools.values())
+    errors = sorted(tally.errors.items(), key=lambda item: (-item[1], item[0]))
+    return Status(
+        tasks=len(tasks),
+        programs=programs.total(),
+        measurements=statuses.total(),
+        statuses=_commonest_first(statuses),
+        programs_without_task=programs.total() - _among(programs, tasks),
+        networks=[
+            NetworkStatus(name, len(ids), _among(programs, ids), _among(good, ids))
+            for name, ids in networks.items()
+        ],
+        targets=[_target_status(tally, pool, tasks, networks) for pool in sorted(tally.pools)],
+        errors=[CommonError(*key, count) for key, count in errors[:_COMMONEST_ERRORS]],
+    )
+
+
+def _target_status(
+    tally: Tally, pool: Pool, tasks: set[str], networks: dict[str, list[str]]
+) -> TargetStatus:
+    counts, programs = tally.pools[pool], tally.programs[target_kind(pool.target)]
+
+    def coverage(ids: Collection[str]) -> Coverage:
+        tasks_ok = sum(task in counts.good for task in ids)
+        return Coverage(len(ids), tasks_ok, _among(programs, ids), _among(counts.measured, ids))
+
+    noise = None
+    if counts.gaps:
+        gaps = np.concatenate(counts.gaps)
+        noise = Noise(len(gaps), *np.quantile(gaps, [0.5, 0.9]).tolist())
+    return TargetStatus(
+        *pool,
+        model=tally.runs.machines[min(counts.machines)]["model"],
+        machines=len(counts.machines),
+        statuses=_commonest_first(counts.statuses),
+        noise=noise,
+        coverage=coverage(tasks | counts.measured.keys()),
+        networks={name: coverage(ids) for name, ids in networks.items()},
+    )
+
+
+def _summed(counters: Iterable[Counter[str]]) -> Counter[str]:
+    return sum(counters, Counter())
+
+
+def _among(counts: Counter[str], task_ids: Iterable[str]) -> int:
+    return sum(counts.get(task, 0) for task in task_ids)
+
+
+def _commonest_first(counts: Counter[str]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))

@@ -1,0 +1,118 @@
+"""Counting a dataset's rows by pool, task, status and error, in bounded memory."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tensorset.store.columns import Integers, coded, fingerprints, mix, positions
+from tensorset.store.folder import KEY_ROWS, batches
+from tensorset.store.pools import Pool, Runs, pools_of
+from tensorset.store.store import Store
+
+_COLUMNS = ("task_id", "program_id", "run_id", "status", "latency_s", "error")
+
+
+@dataclass
+class PoolTally:
+    machines: set[str] = field(default_factory=set)
+    statuses: Counter[str] = field(default_factory=Counter)
+    measured: Counter[str] = field(default_factory=Counter)  # distinct programs, by task
+    good: Counter[str] = field(default_factory=Counter)  # `ok` measurements, by task
+    gaps: list[NDArray[np.float32]] = field(default_factory=list)  # |a - b| / mean
+
+
+class Tally:
+    def __init__(self, store: Store, progress: Callable[[int, int], None]) -> None:
+        self.runs = Runs(store)
+        self.programs: dict[str, Counter[str]] = defaultdict(Counter)  # by kind, then task
+        self.pools: dict[Pool, PoolTally] = defaultdict(PoolTally)
+        self.errors: Counter[tuple[str, str]] = Counter()  # by status and first line
+        work = [
+            (store.folders["programs"], ("task_id", "target_kind"), self._count_programs),
+            (store.folders["measurements"], _COLUMNS, self._count_measurements),
+        ]
+        sizes = [folder.sizes() for folder, _, _ in work]
+        done, total = 0, sum(size.total() for size in sizes)
+        for (folder, columns, count), size in zip(work, sizes):
+            for batch in batches(sorted(size), size, KEY_ROWS):
+                rows = folder.read(columns, {"task_id": batch}, encoded=True)
+                count(rows)
+                done += rows.num_rows
+                progress(done, total)
+
+    def _count_programs(self, rows: pa.Table) -> None:
+        kind, kinds = coded(rows["target_kind"])
+        for name, counts in zip(kinds.to_pylist(), _crossed(kind, *coded(rows["task_id"]))):
+            self.programs[name].update(counts)
+
+    def _count_measurements(self, rows: pa.Table) -> None:
+        source, sources = self.runs.sources(rows["run_id"])
+        pool_of_source, pools = pools_of(sources)
+        for number in np.flatnonzero(np.bincount(source)):
+            self.pools[sources[number][0]].machines.add(sources[number][1])
+        pool = pool_of_source[source]
+        task, tasks = coded(rows["task_id"])
+        ok = positions(rows["status"], ["ok"]) == 0
+        program = fingerprints(rows, ["program_id"])
+        mix(program, pool)
+        earlier, later = _repeats(program)
+
+        for name, counts in zip(pools, _crossed(pool, *coded(rows["status"]))):
+            if counts:
+                self.pools[name].statuses.update(counts)
+        for name, counts in zip(pools, _crossed(pool, task, tasks)):
+            if counts:
+                self.pools[name].measured.update(counts)
+        for name, counts in zip(pools, _crossed(pool[later], task[later], tasks)):
+            if counts:
+                self.pools[name].measured.subtract(counts)
+        for name, counts in zip(pools, _crossed(pool[ok], task[ok], tasks)):
+            if counts:
+                self.pools[name].good.update(counts)
+
+        both = ok[earlier] & ok[later]
+        latency = rows["latency_s"].to_numpy()
+        a, b, of_pair = latency[earlier[both]], latency[later[both]], pool[later[both]]
+        gaps = (2 * np.abs(a - b) / (a + b)).astype(np.float32)
+        for number in np.flatnonzero(np.bincount(of_pair)):
+            self.pools[pools[number]].gaps.append(gaps[of_pair == number])
+        self._count_errors(rows.select(["status", "error"]).filter(~ok))
+
+    def _count_errors(self, failed: pa.Table) -> None:
+        status, statuses = coded(failed["status"])
+        error, errors = coded(failed["error"])
+        told = error >= 0
+        for name, counts in zip(statuses.to_pylist(), _crossed(status[told], error[told], errors)):
+            for text, count in counts.items():
+                self.errors[name, text.strip().partition("\n")[0]] += count
+
+
+def _crossed(outer: Integers, inner: Integers, names: pa.Array) -> list[dict[str, int]]:
+    """For each outer number, how often each inner name occurs with it."""
+    if not len(outer):
+        return []
+    width = len(names)
+    cells = outer.astype(np.int64) * width + inner
+    counts = np.bincount(cells, minlength=(int(outer.max()) + 1) * width).reshape(-1, width)
+    return [dict(zip(names.filter(row > 0).to_pylist(), row[row > 0].tolist())) for row in counts]
+
+
+def _repeats(keys: NDArray[np.uint64]) -> tuple[Integers, Integers]:
+    """Each row whose key has occurred before (second), and the last such row before it (first)."""
+    # The row number replaces a key's low bits, so that a plain sort, which is several times as
+    # quick as a stable argsort, puts equal keys together and in order.
+    bits = np.uint64(len(keys).bit_length())
+    packed = np.sort(keys >> bits << bits | np.arange(len(keys), dtype=np.uint64))
+    prefixes = packed >> bits
+    alike = np.flatnonzero(prefixes[1:] == prefixes[:-1])
+    rows = (packed ^ prefixes << bits).astype(np.int64)
+    earlier, later = rows[alike], rows[alike + 1]
+    if (keys[earlier] != keys[later]).any():  # two keys differ only in the dropped bits
+        rows = np.argsort(keys, kind="stable")
+        alike = np.flatnonzero(keys[rows[1:]] == keys[rows[:-1]])
+        return rows[alike], rows[alike + 1]
+    return earlier, later
