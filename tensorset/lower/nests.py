@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Expr, Load, Tensor
@@ -27,8 +27,9 @@ from tensorset.tasks.validity import MAX_ELEMENTS
 MAX_LOOPS = 128  # round one store; real programs have under 50
 
 
-def lower(schedule: Schedule) -> Program:
-    nests = infer_bounds(schedule)
+def lower(schedule: Schedule, nests: Mapping[Tensor, Nest] | None = None) -> Program:
+    """`nests` are the schedule's bounds, for a caller that has inferred them already."""
+    nests = nests or infer_bounds(schedule)
     lowering = _Lowering(schedule.task.outputs)
     for nest in nests.values():
         if len(nest.around) + len(nest.variables) > MAX_LOOPS:

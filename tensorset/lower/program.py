@@ -6,12 +6,13 @@ acted on. The passes of this package then bring it to the form that the emitter 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Expr, Load, Tensor
-from tensorset.ir.index import Atom, Span, Var
+from tensorset.ir.index import ZERO, Atom, Index, Span, Var, constant
 from tensorset.schedule.state import Annotation, Scope
 from tensorset.tasks.task import Task
 
@@ -91,6 +92,10 @@ class Program:
     packable: tuple[Tensor, ...] = ()  # the inputs whose layout may follow the schedule
 
 
+def flat_allocation(tensor: Tensor, scope: Scope, elements: int, body: Block) -> Allocate:
+    return Allocate(tensor, scope, (Span(ZERO, constant(elements - 1), elements - 1),), (1,), body)
+
+
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
@@ -117,27 +122,38 @@ def uses(statement: Statement, var: Atom) -> bool:
 
 
 def with_body(statement: Compound, body: Block) -> Compound:
+    match statement:
+        case For(var, kind):
+            return For(var, kind, body)
+        case If(condition):
+            return If(condition, body)
     return replace(statement, body=body)
 
 
-def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
-    """`block` with `change` applied to each expression. It must keep a load a load."""
+def map_own_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """With `change` applied to the statement's own expressions. It must keep a load a load."""
+    match statement:
+        case Store(target, value):
+            return Store(cast(Load, change(target)), change(value))
+        case AllReduce(partial, operation, thread):
+            return AllReduce(cast(Load, change(partial)), operation, thread)
+        case If(condition, body):
+            return If(change(condition), body)
+    return statement
 
-    def load(old: Load) -> Load:
-        new = change(old)
-        assert isinstance(new, Load)
-        return new
 
-    def visit(statement: Statement) -> Statement:
-        match statement:
-            case Store(target, value):
-                return Store(load(target), change(value))
-            case AllReduce(partial, operation, thread):
-                return AllReduce(load(partial), operation, thread)
-            case If(condition, body):
-                return If(change(condition), tuple(map(visit, body)))
-            case Barrier():
-                return statement
-        return with_body(statement, tuple(map(visit, statement.body)))
+def transform(block: Block, change: Callable[[Statement], Block]) -> Block:
+    """With each statement replaced by `change(statement)`, from the innermost outwards."""
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Compound):
+            statement = with_body(statement, transform(statement.body, change))
+        result += change(statement)
+    return tuple(result)
 
-    return tuple(map(visit, block))
+
+def substitute(block: Block, values: Mapping[Var, Index]) -> Block:
+    def change(statement: Statement) -> Block:
+        return (map_own_expressions(statement, lambda expr: ir.rewrite(expr, values)),)
+
+    return transform(block, change)

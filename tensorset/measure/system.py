@@ -34,6 +34,12 @@ def usable_memory() -> int:
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def cpu_count() -> int:
+    """The machine's physical cores, whether or not this process may use them."""
+    siblings = {_read(path) for path in _CPUS.glob("cpu*/topology/thread_siblings_list")}
+    return len(siblings) or os.cpu_count() or 1
+
+
 def cpu_model() -> str:
     for line in _read(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
@@ -41,13 +47,13 @@ def cpu_model() -> str:
     return platform.processor() or platform.machine()
 
 
-def cpu_caches() -> dict[str, int]:
-    """Bytes by name, such as L1d and L2, as one core sees them."""
-    caches = {}
+def cpu_caches() -> list[int]:
+    """The bytes of each data cache as one core sees them, level 1 first."""
+    caches = []
     for folder in sorted(_CPUS.glob("cpu0/cache/index*")):
-        kind = {"Data": "d", "Instruction": "i"}.get(_read(folder / "type"), "")
-        if (size := _read(folder / "size").removesuffix("K")).isdigit():
-            caches[f"L{_read(folder / 'level')}{kind}"] = int(size) * 1024
+        size = _read(folder / "size").removesuffix("K")
+        if size.isdigit() and _read(folder / "type") != "Instruction":
+            caches.append(int(size) * 1024)
     return caches
 
 
@@ -60,6 +66,17 @@ def pin(cores: Sequence[int]) -> None:
     """Keep the calling thread, and those that it starts, on these CPUs."""
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
+
+
+class WaitClock:
+    """How long some threads of this process have been ready to run while others had their cores."""
+
+    def __init__(self, thread_ids: Sequence[int]) -> None:
+        paths = [Path(f"/proc/self/task/{thread}/schedstat") for thread in thread_ids]
+        self._files = [path.open("rb", buffering=0) for path in paths if path.exists()]
+
+    def seconds(self) -> float:
+        return sum(int(os.pread(file.fileno(), 128, 0).split()[1]) for file in self._files) / 1e9
 
 
 def prepare_worker(cores: Sequence[int]) -> None:

@@ -1,0 +1,116 @@
+"""`tset measure`"""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorset.errors import TensorSetError
+
+from .options import combined, dataset_options, selection_options
+from .output import ProgressDisplay, counted, message, report
+from .sample import seed_option, target_option
+
+if TYPE_CHECKING:
+    from tensorset.api.measure import Measured
+    from tensorset.store.store import Store
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-?[0-9]+)?) *([smhd]?)", text.strip().lower())
+    if match is None:
+        raise click.BadParameter("give seconds, or a time such as 90s, 10m or 2h.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _inputs(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    """A file without a name is for the input at its own position."""
+    return dict(pair.split("=", 1) if "=" in pair else (str(n), pair) for n, pair in enumerate(pairs))
+
+
+def _number(name: str, help: str, default: int | None = None) -> Any:
+    return click.option(name, type=int, metavar="N", default=default, show_default=True, help=help)
+
+
+measure_options = combined(
+    target_option,
+    click.option("--target-host", help="Accepted for TenSet's scripts; no host code is made."),
+    _number("--programs", "First sample each task up to N. [default: 128, if it has none]"),
+    _number("--limit", "Measure at most N programs of each task, earlier runs included."),
+    _number("--batch-size", "Programs of one task that are compiled together.", 128),
+    _number("--threads", "Of each CPU program; spare cores time other ones. [default: all]"),
+    click.option("--device", metavar="N[,N]|all", help="The GPUs to use. [default: 0]"),
+    click.option(
+        "--timeout",
+        metavar="TIME",
+        callback=_duration,
+        help="For one run of a program. [default: 10s and up, by FLOPs]",
+    ),
+    _number("--max-errors", "Leave a task after N failures in a row.", 32),
+    click.option(
+        "--time-budget",
+        metavar="TIME",
+        callback=_duration,
+        help="Stop after this long: 90s, 10m, 2h.",
+    ),
+    seed_option,
+    click.option("--again", is_flag=True, help="Also measure what has been measured."),
+    click.option("--retry-failed", is_flag=True, help="Also measure what has only failed."),
+    click.option(
+        "--input",
+        "inputs",
+        metavar="[NAME=]FILE",
+        multiple=True,
+        callback=_inputs,
+        help="A .npy file for an input of one task, by name or position. Repeats.",
+    ),
+    click.option("-v", "--verbose", is_flag=True, help="Print each task's DAG and FLOPs."),
+)
+
+
+@click.command("measure", epilog="Example: tset measure --network resnet_18 --time-budget 10m")
+@measure_options
+@selection_options
+@dataset_options
+def command(store: Store, as_json: bool, **options: Any) -> None:
+    """Check and time the programs that this machine has not measured.
+
+    Ctrl-C keeps what is finished, and the same command goes on from there.
+    """
+    from tensorset.api.measure import measure
+
+    with ProgressDisplay() as progress:
+        result = measure(store, progress=progress, say=message, **options)
+    follow_up = "" if result.failed else "\nNext: tset export"
+    report(result, as_json, summary(result) + follow_up)
+    fail_if_fruitless(result)
+
+
+def summary(result: Measured) -> str:
+    if not result.measured and not result.remaining:
+        return "Every program is measured already. --programs N adds more; --again repeats them."
+    statuses = ", ".join(f"{count:,} {status}" for status, count in sorted(result.statuses.items()))
+    rate = f"{result.measured / result.seconds:,.1f} a second"
+    programs = counted(result.measured, "program")
+    lines = [f"Measured {programs} in {result.seconds:,.1f} s ({rate}): {statuses or 'none'}."]
+    if result.commonest_error:
+        lines.append(f"The commonest error is {result.commonest_error}")
+    if result.shared:
+        lines.append(
+            f"Other work kept the device busy for {result.shared:,} of them, which are marked "
+"`shared`. Repeat them with --again."
+        )
+    if result.remaining:
+        lines.append(f"{result.remaining:,} remain; the same command goes on.")
+    return "\n".join(lines)
+
+
+def fail_if_fruitless(result: Measured) -> None:
+    if result.failed:
+        raise TensorSetError("no program could be measured. `tset status` lists the errors.")

@@ -1,0 +1,117 @@
+"""Giving tasks their programs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorset.api.progress import Progress, silent
+from tensorset.api.stored import selected_tasks, task_rows
+from tensorset.errors import UsageError
+from tensorset.measure.targets import Target
+from tensorset.measure.workers import map_in_workers
+from tensorset.schedule.hardware import Hardware
+from tensorset.schedule.sampling import sample_programs
+from tensorset.schedule.state import ScheduleError
+from tensorset.schedule.steps import parse_steps
+from tensorset.store.compaction import compact
+from tensorset.store.coverage import program_counts, task_programs
+from tensorset.store.ids import program_id, steps_text
+from tensorset.store.selection import ALL_TASKS, Selection
+from tensorset.store.store import Store
+from tensorset.tasks.task import Task
+
+DEFAULT_PROGRAMS = 128
+_WORTH_WORKERS = 1000  # fewer programs take less time than starting a worker
+_STORE_EVERY_S = 2
+
+
+@dataclass(frozen=True)
+class Sampled:
+    tasks: int
+    sampled: int  # new programs
+    programs: int  # that these tasks now have for this kind of target
+    exhausted: int  # tasks that have fewer programs in all than were asked for
+
+
+class _Job(NamedTuple):
+    task: dict[str, Any]
+    known: list[str]
+    kind: str
+    hardware: Hardware
+    programs: int
+    seed: int
+
+
+def sample(
+    store: Store,
+    *,
+    target: str = "llvm",
+    programs: int = DEFAULT_PROGRAMS,
+    seed: int = 0,
+    selection: Selection = ALL_TASKS,
+    progress: Progress = silent,
+) -> Sampled:
+    """Bring each task up to `programs` distinct programs, or to all that exist."""
+    parsed = Target.parse(target)
+    task_ids = selected_tasks(store, selection)
+    return top_up(store, task_ids, parsed.kind, parsed.hardware(), programs, seed, progress)
+
+
+def top_up(
+    store: Store,
+    task_ids: Sequence[str],
+    kind: str,
+    hardware: Hardware,
+    count: int,
+    seed: int,
+    progress: Progress,
+) -> Sampled:
+    if count < 1:
+        raise UsageError("--programs must be at least 1.")
+    counts = program_counts(store, kind, task_ids)
+    short = [task_id for task_id in task_ids if counts[task_id] < count]
+    if short:
+        store.check_writable()
+
+    def jobs() -> Iterator[_Job]:
+        for task in task_rows(store, short):
+            stored = (
+                task_programs(store, task["task_id"], kind) if counts[task["task_id"]] else None
+            )
+            known = stored["steps"].to_pylist() if stored else []
+            yield _Job(task, known, kind, hardware, count, seed)
+
+    spread = len(short) > 1 and len(short) * count > _WORTH_WORKERS
+    results = map_in_workers(_sample, jobs()) if spread else (_sample(job) for job in jobs())
+    rows: list[dict[str, Any]] = []
+    added = exhausted = 0
+    stored_at = time.monotonic()
+    with closing(results):
+        for done, (task_id, new) in enumerate(zip(short, results), 1):
+            rows += new
+            exhausted += counts[task_id] + len(new) < count
+            progress("tasks sampled", done, len(short))
+            if done == len(short) or time.monotonic() - stored_at > _STORE_EVERY_S:
+                added += store.add("programs", rows)
+                rows, stored_at = [], time.monotonic()
+    if added:
+        compact(store)
+    return Sampled(len(task_ids), added, counts.total() + added, exhausted)
+
+
+def _sample(job: _Job) -> list[dict[str, Any]]:
+    known = []
+    for text in job.known:
+        with suppress(ScheduleError):  # a damaged program cannot be sampled again anyway
+            known.append(parse_steps(text))
+    task_id, task = job.task["task_id"], Task.from_definition(job.task["definition"])
+    rows = []
+    for program in sample_programs(task, job.hardware, job.programs, job.seed, known):
+        steps = steps_text([step.to_record() for step in program.steps])
+        row = {"program_id": program_id(task_id, steps), "task_id": task_id, "steps": steps}
+        rows.append(row | {"target_kind": job.kind, "origin": program.origin})
+    return rows

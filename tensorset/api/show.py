@@ -1,0 +1,104 @@
+"""A task or a program, at any level from its formula down to machine code."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorset.api.stored import load_schedule, load_task, program_row
+from tensorset.errors import UsageError
+from tensorset.lower.nests import lower
+from tensorset.lower.printing import show_block
+from tensorset.measure.targets import Target
+from tensorset.measure.workers import Worker
+from tensorset.schedule.steps import parse_steps, replay
+from tensorset.store.store import Store
+from tensorset.tasks.task import Task
+
+VIEWS = ("dag", "steps", "loops", "llvm", "asm", "ptx")
+OLDEST_ARCH = "sm_75"  # for a program that no target and no measurement names a GPU for
+_MEASUREMENT_COLUMNS = ("machine_id", "target", "status", "latency_s", "uncertainty", "error")
+
+
+@dataclass
+class Shown:
+    task_id: str
+    program_id: str | None
+    view: str
+    text: str = ""
+    task: dict[str, Any] = field(default_factory=dict)  # name, flops and shapes
+    networks: dict[str, int] = field(default_factory=dict)  # the task's weight in each
+    programs: dict[str, int] = field(default_factory=dict)  # of a task, by kind of target
+    measurements: list[dict[str, Any]] = field(default_factory=list)  # of a task: its fastest
+
+
+def show(store: Store, id: str, *, view: str | None = None, target: str | None = None) -> Shown:
+    """`id` is that of a task or a program, or a unique prefix. `view` is one of VIEWS."""
+    if view not in (*VIEWS, None):
+        raise UsageError(f"there is no view called {view}. Use one of {', '.join(VIEWS)}.")
+    parsed = Target.parse(target) if target else None
+    task_id, program_id = store.resolve(id)
+    own = {"task_id": task_id}
+    facts = store.read("tasks", ["name", "flops", "input_shapes", "output_shapes"], own).to_pylist()
+    default = "dag" if program_id is None else "loops" if facts else "steps"
+    shown = Shown(task_id, program_id, view or default, task=facts[0] if facts else {})
+    shown.networks = {
+        row["network"]: row["weight"] for row in store.read("networks", filter=own).to_pylist()
+    }
+    columns = ["program_id", *_MEASUREMENT_COLUMNS]
+    if program_id is None:
+        kinds = store.read("programs", ["target_kind"], own)["target_kind"].value_counts()
+        shown.programs = {count["values"]: count["counts"] for count in kinds.to_pylist()}
+        good = store.read("measurements", columns, own | {"status": "ok"})
+        shown.measurements = good.sort_by("latency_s").slice(0, 5).to_pylist()
+        program = {**own, "steps": "[]", "target_kind": "llvm"}
+    else:
+        rows = store.read("measurements", columns, own | {"program_id": program_id})
+        shown.measurements = rows.to_pylist()
+        program = program_row(store, task_id, program_id, parsed)
+
+    if shown.view == "dag":
+        shown.text = load_task(store, task_id).dag
+    elif shown.view == "steps":
+        steps = [json.dumps(step.to_record()) for step in parse_steps(program["steps"])]
+        shown.text = "[" + ",\n ".join(steps) + "]"
+    elif shown.view == "loops":
+        shown.text = show_block(lower(load_schedule(store, program)).body).rstrip()
+    else:
+        measured_on = [row["target"] for row in shown.measurements if program_id]
+        shown.text = _code(store, program, shown.view, parsed, measured_on)
+    return shown
+
+
+def _code(
+    store: Store, program: dict[str, Any], view: str, target: Target | None, measured_on: list[str]
+) -> str:
+    kind = program["target_kind"]
+    if view == "ptx" and kind != "cuda":
+        raise UsageError("only a cuda program has PTX. Use --as asm, or sample with --target cuda.")
+    target = target or Target(kind, {})
+    if kind == "cuda" and "arch" not in target.options:
+        archs = re.findall(r"-arch=(sm_[0-9]+[af]?)", " ".join(measured_on))
+        target = target.with_option("arch", archs[-1] if archs else OLDEST_ARCH)
+    worker = Worker()  # LLVM ends the process when it fails
+    try:
+        return worker.call(
+            _generate, load_task(store, program["task_id"]), program["steps"], view, target
+        )
+    finally:
+        worker.stop()
+
+
+def _generate(task: Task, steps: str, view: str, target: Target) -> str:
+    from tensorset.codegen import compiler, llvm, nvptx  # only these views need LLVM
+
+    schedule = replay(task, parse_steps(steps))
+    if target.kind == "cuda":
+        machine = nvptx.machine_for(target.options["arch"])
+        text = compiler.gpu_module(schedule, target.options["arch"]).text
+    else:
+        machine = target.processor().machine
+        text, _ = compiler.cpu_module(schedule, target.processor())
+    return (text if view == "llvm" else llvm.to_assembly(machine, text)).rstrip()

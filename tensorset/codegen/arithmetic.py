@@ -1,0 +1,90 @@
+"""Each operation of an expression (see `ir.scalars`) as LLVM instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorset.codegen import mathlib
+from tensorset.codegen.builder import TYPES, Builder, Value
+from tensorset.ir.scalars import fold
+
+# By operation: the instruction for floats, and for integers or booleans.
+_INSTRUCTIONS = {
+    "+": ("fadd contract", "add"),
+    "-": ("fsub contract", "sub"),
+    "*": ("fmul contract", "mul"),
+    "<": ("fcmp olt", "icmp slt"),
+    "<=": ("fcmp ole", "icmp sle"),
+    "==": ("fcmp oeq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne"),
+    "and": ("", "and"),
+    "or": ("", "or"),
+}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "abs": "fabs"}
+
+
+def operate(b: Builder, name: str, args: Sequence[Value], dtype: str) -> Value:
+    if folded := fold(name, [arg.known for arg in args], dtype):
+        if folded.operand is None:
+            return b.constant(folded.value, TYPES[dtype])
+        return args[folded.operand]
+    x, is_float = args[0], args[0].scalar == "float"
+    if name in _INSTRUCTIONS:
+        return b.binary(_INSTRUCTIONS[name][not is_float], x, args[1])
+    match name:
+        case "min":
+            return b.select(operate(b, "<", args, "bool"), *args)
+        case "max":
+            return b.select(operate(b, "<", args[::-1], "bool"), *args)
+        case "select":
+            return b.select(*args)
+        case "not":
+            return b.binary("xor", x, True)
+        case "cast":
+            return cast(b, x, TYPES[dtype])
+        case "/" if is_float:
+            return b.binary("fdiv", x, args[1])
+        case "/" | "//" | "%":
+            return _divide_integers(b, name, x, args[1])
+        case "abs" if not is_float:
+            return b.select(b.binary("icmp slt", x, 0), b.binary("mul", x, -1), x)
+    if name in _INTRINSICS:
+        return b.intrinsic(f"llvm.{_INTRINSICS[name]}", x)
+    return mathlib.call(b, name, args)
+
+
+def add_product(b: Builder, total: Value, x: Value, y: Value) -> Value:
+    """`total + x * y` for floats, in one instruction where the processor has it."""
+    if x.known in (0, 1) or y.known in (0, 1) or total.known == 0:
+        return operate(b, "+", (total, operate(b, "*", (x, y), "float32")), "float32")
+    return b.intrinsic("llvm.fmuladd", x, y, total)
+
+
+def cast(b: Builder, value: Value, scalar: str) -> Value:
+    source = value.scalar
+    if source == scalar:
+        return value
+    if scalar == "i1":
+        return b.binary("fcmp une" if source == "float" else "icmp ne", value, 0)
+    if source == "float":
+        return b.intrinsic("llvm.fptosi.sat", value, result=scalar)
+    if scalar == "float":
+        return b.convert("uitofp" if source == "i1" else "sitofp", value, scalar)
+    return b.convert({"i1": "zext", "i32": "sext", "i64": "trunc"}[source], value, scalar)
+
+
+def _divide_integers(b: Builder, name: str, x: Value, y: Value) -> Value:
+    # The instruction traps on a divisor of 0, and on the least integer over -1.
+    by_zero, by_minus_one = b.binary("icmp eq", y, 0), b.binary("icmp eq", y, -1)
+    safe = b.select(b.binary("or", by_zero, by_minus_one), b.constant(1, y.scalar), y)
+    quotient = b.select(by_minus_one, b.binary("mul", x, -1), b.binary("sdiv", x, safe))
+    remainder = b.binary("srem", x, safe)
+    result = quotient
+    if name != "/":
+        signs_differ = b.binary("icmp slt", b.binary("xor", remainder, safe), 0)
+        rounded_up = b.binary("and", signs_differ, b.binary("icmp ne", remainder, 0))
+        if name == "//":
+            result = b.select(rounded_up, b.binary("sub", quotient, 1), quotient)
+        else:
+            result = b.select(rounded_up, b.binary("add", remainder, safe), remainder)
+    return b.select(by_zero, b.constant(0, x.scalar), result)

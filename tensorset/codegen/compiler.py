@@ -1,0 +1,37 @@
+"""From a schedule to LLVM IR, checked against the hardware's limits on the way."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tensorset.codegen import llvm
+from tensorset.codegen.cpu import Needs, emit_for_cpu
+from tensorset.codegen.nvptx import GpuModule, emit_for_gpu
+from tensorset.codegen.processors import Processor
+from tensorset.lower.nests import lower
+from tensorset.schedule.bounds import infer_bounds
+from tensorset.schedule.hardware import Hardware
+from tensorset.schedule.kernels import check_program, launches
+from tensorset.schedule.state import Schedule
+
+
+class CpuKernel(NamedTuple):
+    code: bytes  # an object file
+    needs: Needs
+
+
+def cpu_module(schedule: Schedule, processor: Processor) -> tuple[str, Needs]:
+    nests = infer_bounds(schedule)
+    check_program(nests, Hardware.cpu(1))  # no limit depends on the number of cores
+    return emit_for_cpu(lower(schedule, nests), processor)
+
+
+def gpu_module(schedule: Schedule, arch: str) -> GpuModule:
+    nests = infer_bounds(schedule)
+    check_program(nests, Hardware.cuda())
+    return emit_for_gpu(lower(schedule, nests), launches(nests), arch)
+
+
+def compile_for_cpu(schedule: Schedule, processor: Processor) -> CpuKernel:
+    text, needs = cpu_module(schedule, processor)
+    return CpuKernel(llvm.to_object(processor.machine, text), needs)

@@ -1,0 +1,126 @@
+"""A loop program as a CPU kernel: `void kernel(ptr arguments, ptr pool)`.
+
+`arguments` holds the addresses of the inputs, of the outputs and of a workspace. `pool` is the
+thread pool of `runtime`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorset.codegen import llvm
+from tensorset.codegen.builder import Value
+from tensorset.codegen.emitter import Emitter
+from tensorset.codegen.expressions import BUFFER_ALIGNMENT, Dialect
+from tensorset.codegen.processors import Processor
+from tensorset.ir.scalars import DTYPE_BYTES
+from tensorset.lower.memory import Packing
+from tensorset.lower.passes import prepare_for_cpu
+from tensorset.lower.program import Allocate, For, Program, Statement
+from tensorset.schedule.state import Annotation, ScheduleError
+
+MAX_STACK_BYTES = 1024  # of one buffer, as in TVM; a larger one is in the workspace
+# No alignment is assumed, so a caller's arrays never need copying; unaligned loads cost no more.
+_DIALECT = Dialect("i64", step_pointers=True, alignment=1, inline_math=False)
+
+
+class Needs(NamedTuple):
+    """What a kernel's caller must provide besides its tensors."""
+
+    packings: tuple[Packing, ...]
+    common_bytes: int
+    thread_bytes: int
+
+    def workspace_bytes(self, threads: int) -> int:
+        return self.common_bytes + self.thread_bytes * threads
+
+
+def emit_for_cpu(program: Program, processor: Processor) -> tuple[str, Needs]:
+    body, packings = prepare_for_cpu(program, processor.vector_width)
+    module = _Module()
+    main = _Function(module, "common")
+    tensors = (*program.task.inputs, *program.task.outputs)
+    *addresses, main.workspace = main.unpack("%arguments", ["ptr"] * (len(tensors) + 1))
+    main.x.buffers.update(zip(tensors, addresses))
+    main.block(body)
+    main.finish("void @kernel(ptr %arguments, ptr %pool)")
+    # Only now is it known where the threads' parts of the workspace start.
+    for name, size in module.used.items():
+        module.globals[name] = f"@{name}.bytes = private constant i64 {size}"
+    return llvm.module_text(processor.machine, module.globals), Needs(
+        packings, *module.used.values()
+    )
+
+
+@dataclass
+class _Module:
+    globals: dict[str, str] = field(default_factory=dict)
+    used: dict[str, int] = field(default_factory=lambda: {"common": 0, "thread": 0})  # bytes
+
+
+class _Function(Emitter):
+    """The kernel itself, or the body of one of its parallel loops."""
+
+    workspace: Value
+
+    def __init__(self, module: _Module, part: str) -> None:
+        super().__init__(module.globals, _DIALECT)
+        self.module, self.part = module, part
+        self.offsets: dict[int, int] = {}  # by statement, which unrolling can repeat
+
+    def finish(self, header: str) -> None:
+        self.b.globals[header] = self.b.define(f"{header} nounwind")
+
+    def slot(self, table: str, number: int) -> Value:
+        return self.b.pure(f"getelementptr i64, ptr {table}, i64 {number}", "ptr", 1)
+
+    def unpack(self, table: str, types: list[str]) -> list[Value]:
+        slots = [self.slot(table, number) for number in range(len(types))]
+        return [self.b.fixed(f"load {kind}, {slot}", kind) for kind, slot in zip(types, slots)]
+
+    def allocate(self, allocation: Allocate) -> Value:
+        size = allocation.elements * DTYPE_BYTES[allocation.tensor.dtype]
+        if size <= MAX_STACK_BYTES:
+            return self.on_stack(allocation)
+        if id(allocation) not in self.offsets:
+            self.offsets[id(allocation)] = self.module.used[self.part]
+            self.module.used[self.part] += size + -size % BUFFER_ALIGNMENT
+        text = f"getelementptr i8, {self.workspace}, i64 {self.offsets[id(allocation)]}"
+        return self.b.pure(text, "ptr", 1)
+
+    def special(self, statement: Statement) -> None:
+        if not isinstance(statement, For) or statement.kind != Annotation.PARALLEL:
+            raise ScheduleError("a CPU has no blocks or threads to bind loops to")
+        if self.part == "thread":
+            raise ScheduleError("one parallel loop is inside another")
+        b, x = self.b, self.x
+        captured = [self.workspace, *x.buffers.values(), *x.rolled.values()]
+        closure, name = b.name(), b.name("parallel")
+        b.root.lines.insert(0, f"  {closure} = alloca [{len(captured)} x i64]")
+        for number, value in enumerate(captured):
+            b.write(f"store {value}, {self.slot(closure, number)}")
+        launch = b.fixed("load ptr, ptr %pool", "ptr")
+        b.write(f"call void {launch.text}(ptr %pool, ptr @{name}, ptr {closure})")
+        for tensor in x.buffers:
+            x.forget(tensor)
+
+        body = _Function(self.module, "thread")
+        workspace, *values = body.unpack("%closure", [value.scalar for value in captured])
+        body.x.buffers.update(zip(x.buffers, values))
+        body.x.rolled.update(zip(x.rolled, values[len(x.buffers) :]))
+        body.x.unrolled.update(x.unrolled)
+        body.run_share(statement, workspace)
+        body.finish(f"internal void @{name}(ptr %closure, i64 %thread, i64 %threads)")
+
+    def run_share(self, loop: For, workspace: Value) -> None:
+        """As in TVM, each thread takes one run of iterations, and the last may get fewer."""
+        b, extent = self.b, loop.var.extent
+        thread, threads = b.given("%thread", "i64"), b.given("%threads", "i64")
+        common, each = (b.fixed(f"load i64, ptr @{n}.bytes", "i64") for n in self.module.used)
+        offset = b.binary("add", common, b.binary("mul", each, thread))
+        self.workspace = b.pure(f"getelementptr i8, {workspace}, {offset}", "ptr", 1)
+        share = b.binary("udiv", b.binary("add", threads, extent - 1), threads)
+        first = b.binary("mul", share, thread)
+        stop = b.intrinsic("llvm.umin", b.binary("add", first, share), b.constant(extent, "i64"))
+        b.branch(b.binary("icmp ult", first, stop), lambda: self.rolled_loop(loop, first, stop))

@@ -1,0 +1,287 @@
+"""Indices, addresses, loads and stores as LLVM instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import gcd
+from typing import NamedTuple, TypeVar
+
+from tensorset.codegen.arithmetic import add_product, cast, operate
+from tensorset.codegen.builder import TYPES, Builder, Value, vector_type
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Const, Expr, IndexTest, Load, Lookup, Op, Position, Tensor
+from tensorset.ir.index import Atom, Div, Index, Min, Mod, Var, constant
+from tensorset.ir.scalars import DTYPE_BYTES
+
+BUFFER_ALIGNMENT = 64  # of every buffer that we allocate
+STORED_TYPES = TYPES | {"bool": "i8"}
+
+T = TypeVar("T")
+Terms = tuple[tuple[Atom, int], ...]
+
+
+class Dialect(NamedTuple):
+    """How code is best written for a kind of device."""
+
+    index_type: str
+    step_pointers: bool  # whether addresses are pointers that advance with each loop
+    alignment: int  # the bytes that every buffer is known to be aligned to
+    inline_math: bool
+
+
+class _Place(NamedTuple):
+    """`offset` elements past `base`, which is a multiple of `step` elements into its buffer."""
+
+    base: Value
+    offset: int
+    step: int
+
+
+class Expressions:
+    """Evaluates expressions where the builder stands.
+
+    A variable is in `unrolled` if it is a constant here, and otherwise in `rolled`. The variable
+    of a vector loop is `lane`, and is unrolled at 0.
+    """
+
+    def __init__(self, builder: Builder, dialect: Dialect) -> None:
+        self.b, self.dialect, self.index_type = builder, dialect, dialect.index_type
+        self.buffers: dict[Tensor, Value] = {}
+        self.unrolled: dict[Atom, int] = {}
+        self.rolled: dict[Atom, Value] = {}
+        self.lane: Var | None = None
+        self.counters: set[Value] = set()  # of the loops that pointers advance with
+        self._versions: dict[Tensor, int] = {}
+        self._bases: dict[object, tuple[Value, int]] = {}
+        self._stored: dict[Tensor, tuple[object, dict[int, Value]]] = {}
+        self._leaves: dict[Atom, tuple[Atom, ...]] = {}
+        self._resolved: dict[object, Index] = {}
+        self._table_keys: dict[int, tuple[Expr, tuple[Atom, ...], bool]] = {}
+        self._table_entries: dict[object, Value] = {}
+
+    @property
+    def lanes(self) -> int:
+        return self.lane.extent if self.lane else 1
+
+    def value(self, expr: Expr) -> Value:
+        """A vector if it differs between lanes, and otherwise a scalar."""
+        if type(expr) is Load:
+            return self.load(expr)
+        if type(expr) is Const:
+            return self.b.constant(expr.value, TYPES[expr.dtype])
+        if type(expr) is Op:
+            if len(expr.args) == 3:
+                return self._choose(expr)
+            return self.combine(expr, self.value(expr.args[0]))
+        assert isinstance(expr, (IndexTest, Position))
+        number = self._index(expr.index)
+        if isinstance(expr, Position):
+            return operate(self.b, "cast", [number], "int64")
+        zero = self.b.constant(0, self.index_type)
+        return operate(self.b, "<=" if expr.relation == ">=" else "==", (zero, number), "bool")
+
+    def combine(self, expr: Op, first: Value) -> Value:
+        """An operation whose first operand is already known to be `first`."""
+        last = expr.args[-1]
+        if expr.name == "+" and expr.dtype == "float32" and type(last) is Op and last.name == "*":
+            factor = self.value(last.args[1])
+            other = factor if factor.known == 0 else self.value(last.args[0])
+            return add_product(self.b, first, other, factor)
+        return operate(self.b, expr.name, [first, *map(self.value, expr.args[1:])], expr.dtype)
+
+    def _choose(self, expr: Op) -> Value:
+        # A constant matrix is a long chain of selects, and unrolled code asks for each entry often.
+        if id(expr) not in self._table_keys:
+            self._table_keys[id(expr)] = expr, tuple(ir.leaves(expr)), not ir.loads(expr)
+        _, leaves, is_table = self._table_keys[id(expr)]
+        key = id(expr), self.lane, *map(self.unrolled.get, leaves)
+        if key in self._table_entries:
+            return self._table_entries[key]
+        condition, first, second = self.value(expr.args[0]), expr.args[1], expr.args[2]
+        if condition.known is not None:
+            chosen = self.value(first if condition.known else second)
+            if chosen.known is not None and is_table:
+                self._table_entries[key] = chosen
+            return chosen
+        if expr.name == "select":
+            return self.b.select(condition, self.value(first), self.value(second))
+        lanes = self.lanes if self.lane in leaves else 1
+        result = self.b.branch(
+            condition,
+            lambda: self.b.spread(self.value(first), lanes),
+            lambda: self.b.spread(self.value(second), lanes),
+        )
+        assert result is not None
+        return result
+
+    def load(self, load: Load) -> Value:
+        tensor, index = load.tensor, load.indices[0]
+        stride = self._lane_stride(index)
+        if stride not in (0, 1):
+            return self.b.gather(self._each_lane(lambda _: self.load(load)))
+        lanes, place = self.lanes if stride else 1, self._place(tensor, index)
+        if stored := self._stored.get(tensor):
+            key, values = stored
+            if key == (place.base, lanes, self.b.frames[-1]) and place.offset in values:
+                return values[place.offset]
+        scalar = STORED_TYPES[load.dtype]
+        pointer, where = self._pointer(tensor, place)
+        text = f"load {vector_type(scalar, lanes)}, {where}"
+        value = self.b.read(text, scalar, lanes, pointer, tensor, self._versions.get(tensor, 0))
+        return cast(self.b, value, "i1") if load.dtype == "bool" else value
+
+    def store(self, target: Load, value: Value) -> None:
+        tensor, index = target.tensor, target.indices[0]
+        value = self.b.spread(value, self.lanes)
+        if self.lane and self._lane_stride(index) != 1:
+            self._each_lane(lambda lane: self.store(target, self.b.lane(value, lane)))
+            return
+        place = self._place(tensor, index)
+        stored = self.b.convert("zext", value, "i8") if target.dtype == "bool" else value
+        self.b.write(f"store {stored}, {self._pointer(tensor, place)[1]}")
+        # Remember a run of stores that cannot overlap, so that the next statement need not load.
+        key, previous = (place.base, value.lanes, self.b.frames[-1]), self._stored.get(tensor)
+        values = previous[1] if previous and previous[0] == key else {}
+        values[place.offset] = value
+        self.forget(tensor)
+        self._stored[tensor] = key, values
+
+    def forget(self, tensor: Tensor) -> None:
+        """The buffer may have changed: what was loaded from it or stored to it no longer holds."""
+        self._versions[tensor] = self._versions.get(tensor, 0) + 1
+        self._stored.pop(tensor, None)
+
+    def _each_lane(self, action: Callable[[int], T]) -> list[T]:
+        lane, self.lane = self.lane, None
+        assert lane is not None
+        results = []
+        for number in range(lane.extent):
+            self.unrolled[lane] = number
+            results.append(action(number))
+        self.lane, self.unrolled[lane] = lane, 0
+        return results
+
+    def _leaves_of(self, atom: Atom) -> tuple[Atom, ...]:
+        leaves = self._leaves.get(atom)
+        if leaves is None:
+            leaves = self._leaves[atom] = tuple(atom.leaves())
+        return leaves
+
+    def _lane_stride(self, index: Index) -> int | None:
+        """How much `index` grows from each lane to the next, if by a constant."""
+        if self.lane is None:
+            return 0
+        for atom in index.terms:
+            if type(atom) is not Var and self.lane in self._leaves_of(atom):
+                return None
+        return index.terms.get(self.lane, 0)
+
+    def _split(self, index: Index) -> tuple[Terms, int]:
+        """The terms that vary here, and the sum of the others."""
+        offset = index.const
+        varying: list[tuple[Atom, int]] = []
+        for atom, coefficient in index.terms.items():
+            if type(atom) is Var:
+                known = self.unrolled.get(atom)
+                if known is None:
+                    varying.append((atom, coefficient))
+                else:
+                    offset += known * coefficient
+            else:
+                rest = self._resolve(atom)
+                offset += rest.const * coefficient
+                varying += [(inner, c * coefficient) for inner, c in rest.terms.items()]
+        return tuple(varying), offset
+
+    def _resolve(self, atom: Atom) -> Index:
+        """`atom`, simplified with the unrolled variables put in."""
+        key = atom, *map(self.unrolled.get, self._leaves_of(atom))
+        if key not in self._resolved:
+            self._resolved[key] = atom.index.rebuild(
+                lambda leaf: constant(self.unrolled[leaf]) if leaf in self.unrolled else None
+            )
+        return self._resolved[key]
+
+    def _index(self, index: Index) -> Value:
+        stride = self._lane_stride(index)
+        if stride is None:
+            return self.b.gather(self._each_lane(lambda _: self._index(index)))
+        terms, offset = self._split(index)
+        total = self._sum(self._sorted(terms), offset)
+        if stride == 0:
+            return total
+        steps = ", ".join(f"{self.index_type} {n * stride}" for n in range(self.lanes))
+        return self.b.binary("add", total, self.b.given(f"<{steps}>", self.index_type, self.lanes))
+
+    def _sorted(self, terms: Terms) -> list[tuple[Value, int]]:
+        """Outer loops first, so that partial sums leave the inner ones."""
+        values = [(self._atom(atom), coefficient) for atom, coefficient in terms]
+        return sorted(values, key=lambda term: term[0].frame.depth)
+
+    def _sum(self, terms: list[tuple[Value, int]], offset: int) -> Value:
+        total = None
+        for value, coefficient in terms:
+            term = value if coefficient == 1 else self.b.binary("mul nsw", value, coefficient)
+            total = term if total is None else self.b.binary("add nsw", total, term)
+        if total is None:
+            return self.b.constant(offset, self.index_type)
+        return self.b.binary("add nsw", total, offset) if offset else total
+
+    def _atom(self, atom: Atom) -> Value:
+        b = self.b
+        if type(atom) is Var:
+            return self.rolled[atom]
+        if isinstance(atom, Lookup):
+            value, dtype = self.value(atom.value), atom.value.dtype
+            value = operate(b, "max", (value, b.constant(0, value.scalar)), dtype)
+            value = operate(b, "min", (value, b.constant(atom.hi, value.scalar)), dtype)
+            return cast(b, value, self.index_type)
+        if isinstance(atom, Min):
+            return b.intrinsic("llvm.smin", self._index(atom.left), self._index(atom.right))
+        assert isinstance(atom, (Div, Mod))
+        # Unsigned division is quicker, and rounds down once the numerator is lifted above 0.
+        divisor = atom.right.const
+        lift = max(-(atom.left.lo // divisor), 0)
+        numerator = self._index(atom.left + lift * divisor)
+        if isinstance(atom, Mod):
+            return b.binary("urem", numerator, divisor)
+        quotient = b.binary("udiv", numerator, divisor)
+        return b.binary("sub nsw", quotient, lift) if lift else quotient
+
+    def _place(self, tensor: Tensor, index: Index) -> _Place:
+        terms, offset = self._split(index)
+        # A lookup's value can change with no loop turning, so it is never taken from here.
+        key = self.buffers[tensor], terms
+        base, step = self._bases.get(key, (None, 0))
+        if base is None or not base.frame.open:
+            base, step = key[0], gcd(*(coefficient for _, coefficient in terms))
+            for value, coefficient in self._sorted(terms):
+                base = self._advance(base, STORED_TYPES[tensor.dtype], value, coefficient)
+            leaves = (leaf for atom, _ in terms for leaf in self._leaves_of(atom))
+            if all(type(leaf) is Var for leaf in leaves):
+                self._bases[key] = base, step
+        return _Place(base, offset, step)
+
+    def _advance(self, base: Value, element: str, by: Value, coefficient: int) -> Value:
+        if by in self.counters and base.frame.depth < by.frame.depth:
+            key = base, by, coefficient
+            if key not in self._bases:
+                step = f"{self.index_type} {coefficient}"
+                pointer = self.b.counter(
+                    by.frame, base, lambda p: f"getelementptr {element}, {p}, {step}"
+                )
+                self._bases[key] = pointer, 0
+            return self._bases[key][0]
+        by = self._sum([(by, coefficient)], 0)
+        return self.b.pure(f"getelementptr {element}, {base}, {by}", base.scalar, 1, base, by)
+
+    def _pointer(self, tensor: Tensor, place: _Place) -> tuple[Value, str]:
+        """The pointer, and how a load or store spells it."""
+        pointer, offset, step = place
+        if offset:
+            element = STORED_TYPES[tensor.dtype]
+            text = f"getelementptr {element}, {pointer}, {self.index_type} {offset}"
+            pointer = self.b.pure(text, pointer.scalar, 1, pointer)
+        size = DTYPE_BYTES[tensor.dtype]
+        alignment = max(gcd(gcd(step, offset) * size, self.dialect.alignment), size)
+        return pointer, f"{pointer}, align {alignment}"

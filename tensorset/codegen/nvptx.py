@@ -1,0 +1,116 @@
+"""A loop program as CUDA kernels, named kernel0, kernel1 and so on, to be launched in order.
+
+Each takes the addresses of the task's inputs, of its outputs, and of the buffers between kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorset.codegen import llvm
+from tensorset.codegen.arithmetic import operate
+from tensorset.codegen.builder import Value
+from tensorset.codegen.emitter import Emitter
+from tensorset.codegen.expressions import STORED_TYPES, Dialect
+from tensorset.ir.expr import Tensor
+from tensorset.ir.scalars import DTYPE_BYTES
+from tensorset.lower.passes import prepare_for_gpu
+from tensorset.lower.program import Allocate, AllReduce, Barrier, Block, For, Program, Statement
+from tensorset.lower.threads import WARP
+from tensorset.schedule.kernels import Launch
+from tensorset.schedule.state import BLOCKS, THREADS
+
+TRIPLE = "nvptx64-nvidia-cuda"
+
+_DIALECT = Dialect("i32", step_pointers=False, alignment=16, inline_math=True)
+_GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+_REGISTERS = {kind: f"ctaid.{axis}" for kind, axis in zip(BLOCKS, "xyz")}
+_REGISTERS |= {kind: f"tid.{axis}" for kind, axis in zip(THREADS, "xyz")}
+
+
+class GpuModule(NamedTuple):
+    text: str  # LLVM IR
+    launches: tuple[Launch, ...]
+    buffer_bytes: tuple[int, ...]  # of each buffer between kernels
+
+
+def kernel_name(number: int) -> str:
+    return f"kernel{number}"
+
+
+def machine_for(arch: str) -> llvm.Machine:
+    return llvm.Machine(TRIPLE, arch)
+
+
+def emit_for_gpu(program: Program, launches: Sequence[Launch], arch: str) -> GpuModule:
+    bodies, buffers = prepare_for_gpu(program, [launch.block for launch in launches])
+    tensors = (*program.task.inputs, *program.task.outputs, *buffers)
+    globals_: dict[str, str] = {}
+    for number, (body, launch) in enumerate(zip(bodies, launches)):
+        _Kernel(globals_, kernel_name(number)).define(tensors, body, launch)
+    sizes = tuple(count * DTYPE_BYTES[tensor.dtype] for tensor, count in buffers.items())
+    return GpuModule(llvm.module_text(machine_for(arch), globals_), tuple(launches), sizes)
+
+
+class _Kernel(Emitter):
+    def __init__(self, globals_: dict[str, str], name: str) -> None:
+        super().__init__(globals_, _DIALECT)
+        self.name = name
+        self.shared: dict[Tensor, Value] = {}
+
+    def define(self, tensors: Sequence[Tensor], body: Block, launch: Launch) -> None:
+        pointers = [self.b.given(f"%buffer{n}", _GLOBAL) for n in range(len(tensors))]
+        self.x.buffers.update(zip(tensors, pointers))
+        self.block(body)
+        parameters = ", ".join(f"{_GLOBAL} noalias {pointer.text}" for pointer in pointers)
+        # Knowing the block's size, the assembler leaves each thread few enough registers to launch.
+        bounds = f'"nvvm.maxntid"="{",".join(map(str, launch.block))}"'
+        header = f"ptx_kernel void @{self.name}({parameters}) nounwind {bounds}"
+        self.b.globals[self.name] = self.b.define(header)
+
+    def allocate(self, allocation: Allocate) -> Value:
+        tensor = allocation.tensor
+        if allocation.scope == "local":
+            return self.on_stack(allocation)
+        if tensor not in self.shared:
+            name = f"@{self.name}_shared{len(self.shared)}"
+            array = f"[{allocation.elements} x {STORED_TYPES[tensor.dtype]}]"
+            alignment = _DIALECT.alignment
+            self.b.globals[name] = (
+                f"{name} = internal addrspace(3) global {array} undef, align {alignment}"
+            )
+            self.shared[tensor] = self.b.given(name, _SHARED)
+        return self.shared[tensor]
+
+    def special(self, statement: Statement) -> None:
+        match statement:
+            case For(var, kind, body):
+                name = self.declare(f"read.ptx.sreg.{_REGISTERS[kind]}", "i32", "")
+                self.x.rolled[var] = self.b.pure(f"call i32 {name}()", "i32", 1)
+                self.block(body)
+            case Barrier():
+                name = self.declare("barrier.cta.sync.aligned.all", "void", "i32")
+                self.b.write(f"call void {name}(i32 0)")
+                for tensor in self.shared:
+                    self.x.forget(tensor)
+            case AllReduce(partial, operation):
+                self.x.store(
+                    partial, self.across_warp(self.x.load(partial), operation, partial.dtype)
+                )
+
+    def across_warp(self, value: Value, operation: str, dtype: str) -> Value:
+        """A butterfly, after which every lane has the same total."""
+        kind = value.scalar
+        suffix = "f32" if kind == "float" else kind
+        name = self.declare(f"shfl.sync.bfly.{suffix}", kind, f"i32, {kind}, i32, i32")
+        for distance in (16, 8, 4, 2, 1):
+            arguments = f"i32 -1, {value}, i32 {distance}, i32 {WARP - 1}"
+            other = self.b.fixed(f"call {kind} {name}({arguments})", kind)
+            value = operate(self.b, operation, (value, other), dtype)
+        return value
+
+    def declare(self, intrinsic: str, result: str, parameters: str) -> str:
+        name = f"@llvm.nvvm.{intrinsic}"
+        self.b.globals[name] = f"declare {result} {name}({parameters})"
+        return name

@@ -1,0 +1,121 @@
+"""Laying tensors out in memory: afterwards every access has one index, into its buffer."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Expr, Load, Tensor
+from tensorset.ir.index import ZERO, Atom, Div, Index, Mod, Var, flatten
+from tensorset.lower.program import (
+    Allocate,
+    Block,
+    Compound,
+    For,
+    Program,
+    Statement,
+    Store,
+    flat_allocation,
+    map_own_expressions,
+    statements,
+    with_body,
+)
+from tensorset.schedule.state import Annotation
+
+
+class Packing(NamedTuple):
+    """The kernel takes this input as a contiguous copy of a strided view of its elements."""
+
+    input: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def lay_out(program: Program, pack: bool) -> tuple[Block, tuple[Packing, ...]]:
+    """If `pack`, weights are stored in the order in which the loops read them, as TenSet's are."""
+    packed: dict[Tensor, Index] = {}
+    packings = []
+    for tensor in dict.fromkeys(program.packable if pack else ()):
+        if found := _pack(program, tensor):
+            packed[tensor] = found[0]
+            packings.append(found[1])
+    return _Layout(packed).block(program.body, ()), tuple(packings)
+
+
+class _Layout:
+    def __init__(self, packed: dict[Tensor, Index]) -> None:
+        self.packed = packed
+        self.origins: dict[Tensor, tuple[Index, tuple[int, ...]]] = {}
+
+    def block(self, block: Block, vthreads: tuple[Var, ...]) -> Block:
+        return tuple([self.statement(statement, vthreads) for statement in block])
+
+    def statement(self, statement: Statement, vthreads: tuple[Var, ...]) -> Statement:
+        if isinstance(statement, Allocate):
+            # Virtual threads will take turns, so each needs its own copy of what it computes.
+            varying = {leaf for s in statement.box for leaf in (*s.low.leaves(), *s.high.leaves())}
+            origin, elements = ZERO, statement.elements
+            for var in reversed(vthreads):
+                if var in varying:
+                    origin, elements = origin + var.index * elements, elements * var.extent
+            for span, stride in zip(statement.box, statement.strides):
+                origin -= span.low * stride
+            self.origins[statement.tensor] = origin, statement.strides
+            body = self.block(statement.body, vthreads)
+            return flat_allocation(statement.tensor, statement.scope, elements, body)
+        if isinstance(statement, For) and statement.kind == Annotation.VTHREAD:
+            vthreads = (*vthreads, statement.var)
+        statement = map_own_expressions(statement, self.expression)
+        if isinstance(statement, Compound):
+            return with_body(statement, self.block(statement.body, vthreads))
+        return statement
+
+    def expression(self, expr: Expr) -> Expr:
+        return ir.rewrite(expr, {}, self.access)
+
+    def access(self, load: Load) -> Load:
+        if load.tensor in self.packed:
+            address = self.packed[load.tensor]
+        elif load.tensor in self.origins:
+            origin, strides = self.origins[load.tensor]
+            address = sum(map(Index.__mul__, load.indices, strides), origin).joined()
+        else:
+            address = flatten(load.indices, load.tensor.shape)
+        return Load(load.tensor, (address,), load.dtype)
+
+
+def _pack(program: Program, tensor: Tensor) -> tuple[Index, Packing] | None:
+    """The packed address and the packing, if the tensor has one read, which tiles it evenly."""
+    depths: dict[Atom, int] = {}
+    reads: set[Load] = set()
+    for number, statement in enumerate(statements(program.body)):
+        if isinstance(statement, For):
+            depths[statement.var] = number  # a reduction's update follows its init, and wins
+        elif isinstance(statement, Store):
+            reads.update(load for load in ir.loads(statement.value) if load.tensor is tensor)
+    if len(reads) != 1:
+        return None
+    position = ZERO  # not `flatten`, which would join the pieces of a fused loop
+    for index, extent in zip(reads.pop().indices, tensor.shape):
+        position = position * extent + index
+    digits = {atom: digit for atom in position.terms if (digit := _digit(atom))}
+    if len(digits) < len(position.terms) or position.lo < 0 or position.hi >= tensor.size:
+        return None
+    order = sorted(digits, key=lambda atom: (depths[digits[atom][0]], -digits[atom][1]))
+    shape = tuple(atom.hi + 1 for atom in order)
+    if prod(shape) > tensor.size:
+        return None
+    strides = tuple(position.terms[atom] for atom in order)
+    packing = Packing(program.task.inputs.index(tensor), position.const, shape, strides)
+    return flatten([atom.index for atom in order], shape), packing
+
+
+def _digit(atom: Atom | None) -> tuple[Var, int] | None:
+    """For `v // place % n`, one of the loops that were fused into v: v and `place`."""
+    if isinstance(atom, Var):
+        return atom, 1
+    if isinstance(atom, (Div, Mod)) and (inner := _digit(atom.left.as_atom())):
+        return inner[0], inner[1] * (atom.right.const if isinstance(atom, Div) else 1)
+    return None

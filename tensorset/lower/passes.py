@@ -1,0 +1,58 @@
+"""The passes that take a loop program to what the emitter writes out, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Tensor
+from tensorset.lower import threads, unrolling, vectors
+from tensorset.lower.memory import Packing, lay_out
+from tensorset.lower.program import Allocate, Block, For, If, Program, Statement, transform
+from tensorset.schedule.state import ScheduleError
+
+
+def prepare_for_cpu(program: Program, vector_width: int) -> tuple[Block, tuple[Packing, ...]]:
+    body, packings = lay_out(program, pack=True)
+    body = transform(body, vectors.settle_vector_loop)
+    body = transform(unrolling.unroll_by_pragma(body), _hoist_guards)
+    body = vectors.vectorize_implicitly(body, vector_width)
+    return unrolling.unroll_small_loops(body), packings
+
+
+def prepare_for_gpu(
+    program: Program, block_shapes: Sequence[Sequence[int]]
+) -> tuple[list[Block], dict[Tensor, int]]:
+    """The kernels in launch order, and the elements of each buffer that passes between them."""
+    buffers: dict[Tensor, int] = {}
+
+    def kernels(block: Block) -> Iterator[Block]:
+        if block and isinstance(block[0], Allocate) and block[0].scope == "global":
+            buffers[block[0].tensor] = block[0].elements
+            yield from kernels(block[0].body)
+        elif block:
+            yield block[:1]
+            yield from kernels(block[1:])
+
+    bodies = list(kernels(lay_out(program, pack=False)[0]))
+    if len(bodies) != len(block_shapes):
+        raise ScheduleError("a kernel's bound loops must be outside its reduce loops")
+    prepared = []
+    for body, shape in zip(bodies, block_shapes):
+        body = transform(threads.share_work(body, shape), vectors.settle_vector_loop)
+        body = threads.place_barriers(transform(body, threads.sink_virtual_thread))
+        body = transform(unrolling.unroll_by_pragma(body), _hoist_guards)
+        prepared.append(unrolling.unroll_for_registers(unrolling.unroll_small_loops(body)))
+    return prepared, buffers
+
+
+def _hoist_guards(loop: Statement) -> Block:
+    """`for i: if a and b(i): s` is `if a: for i: if b(i): s`."""
+    match loop:
+        case For(var, kind, (If(condition, body),)):
+            parts = ir.conjuncts(condition)
+            inside = [part for part in parts if var in ir.leaves(part)]
+            if outside := [part for part in parts if part not in inside]:
+                body = (If(ir.all_of(*inside), body),) if inside else body
+                return (If(ir.all_of(*outside), (For(var, kind, body),)),)
+    return (loop,)

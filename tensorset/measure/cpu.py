@@ -1,0 +1,127 @@
+"""The host's cores as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorset.codegen import llvm, processors
+from tensorset.codegen.compiler import CpuKernel, compile_for_cpu
+from tensorset.codegen.cpu import Needs
+from tensorset.errors import TensorSetError
+from tensorset.measure import native, system
+from tensorset.measure.device import Description, DeviceError, Policy, Slot, Visit
+from tensorset.measure.targets import Target
+from tensorset.tasks.expected import Expected
+from tensorset.tasks.task import Task
+
+POLICY = Policy(
+    method="fastest run; all arguments but the first flushed; weights packed",
+    min_visits=2,
+    max_visits=6,
+    agreement=0.02,
+    enough_s=0.012,
+    once_s=0.05,
+)
+# A short kernel runs again at once, because its first run also warms its code.
+_VISIT_S, _VISIT_RUNS = 0.001, 8
+_MAX_WAIT = 0.02  # the share of a run for which other processes may have had its cores
+_WAKING_S = 200e-6  # waking a helper counts as waiting too; losing a core takes far longer
+
+
+def cpu_slots(target: Target, threads: int | None) -> list[Slot]:
+    """With K threads on N cores, N // K programs are timed at once, each on cores of its own."""
+    processors.on_this_host(target.processor())
+    cores = system.usable_cores()
+    count = threads or target.cores or len(cores)
+    if count > len(cores):
+        raise TensorSetError(
+            f"{count} threads are asked for, and this process may use {len(cores)} cores. "
+            f"Give --threads {len(cores)} or fewer."
+        )
+    groups = [cores[start : start + count] for start in range(0, len(cores) - count + 1, count)]
+    return [Slot(partial(CpuDevice, target, group), group, group, False) for group in groups]
+
+
+class _Loaded(NamedTuple):
+    library: llvm.Library
+    needs: Needs
+
+
+class CpuDevice:
+    def __init__(self, target: Target, cores: Sequence[int]) -> None:
+        self._target = target
+        self._pool = native.ThreadPool(cores, pinned=True)
+        self._waits = system.WaitClock(self._pool.thread_ids)
+        self._workspace = native.aligned_bytes(0)
+
+    def describe(self) -> Description:
+        processor, host = processors.on_this_host(self._target.processor()), processors.host()
+        features = [flag[1:] for flag in host.machine.features.split(",") if flag[:1] == "+"]
+        return Description(
+            target=str(self._target),
+            compile=partial(compile_for_cpu, processor=processor),
+            policy=POLICY,
+            threads=self._pool.threads,
+            identity="",
+            model=system.cpu_model(),
+            cores=system.cpu_count(),
+            memory_bytes=system.usable_memory(),
+            caches=system.cpu_caches(),
+            limits={"triple": host.machine.triple, "cpu": host.machine.cpu, "features": features},
+        )
+
+    def prepare(
+        self, task: Task, inputs: Sequence[np.ndarray], expected: Sequence[Expected]
+    ) -> None:
+        self._inputs, self._expected = inputs, expected
+        self._arrays = [
+            native.aligned_array(t.shape, t.dtype) for t in (*task.inputs, *task.outputs)
+        ]
+        for array, values in zip(self._arrays, inputs):
+            array[...] = values
+        self._packed: set[int] = set()
+        self._workspace = native.aligned_bytes(0)
+
+    def load(self, binary: CpuKernel) -> _Loaded:
+        size = binary.needs.workspace_bytes(self._pool.threads)
+        if size > system.usable_memory() // 2:
+            raise DeviceError(f"out of memory: the program needs {size / 2**30:.1f} GiB of buffers")
+        if size > self._workspace.size:
+            self._workspace = native.aligned_bytes(size)
+            self._workspace.fill(0)  # so that no run pays for the first touch of a page
+        return _Loaded(llvm.Library(binary.code, "kernel"), binary.needs)
+
+    def arm(self, program: _Loaded) -> None:
+        packings = {packing.input: packing for packing in program.needs.packings}
+        for number in self._packed - packings.keys():
+            self._arrays[number][...] = self._inputs[number]
+        for number, packing in packings.items():
+            native.pack(self._inputs[number], packing, self._arrays[number])
+        self._packed = set(packings)
+        # As floats these bytes are NaN, so nothing that an earlier program left can pass for right.
+        self._workspace[: program.needs.workspace_bytes(self._pool.threads)].fill(255)
+        for output, expected in zip(self._arrays[len(self._inputs) :], self._expected):
+            output.view(expected.poison.dtype).fill(expected.poison)
+
+    def visit(self, program: _Loaded) -> Visit:
+        # A later visit finds the weights packed for another program. That changes the result,
+        # which has been checked by then, and not the time.
+        kernel = program.library.address("kernel")
+        arguments = native.address_table([*self._arrays, self._workspace])
+        samples: list[float] = []
+        undisturbed: list[float] = []
+        while len(samples) < _VISIT_RUNS and sum(samples) < _VISIT_S:
+            waited = self._waits.seconds()
+            samples.append(self._pool.time(kernel, arguments, self._arrays[1:]))
+            if self._waits.seconds() - waited <= max(_MAX_WAIT * samples[-1], _WAKING_S):
+                undisturbed.append(samples[-1])
+        return Visit(samples, min(samples), disturbed=not undisturbed)
+
+    def mismatch(self) -> str | None:
+        outputs = self._arrays[len(self._inputs) :]
+        messages = (expected.mismatch(output) for expected, output in zip(self._expected, outputs))
+        return next(filter(None, messages), None)

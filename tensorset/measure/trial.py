@@ -1,0 +1,67 @@
+"""One program on its way to a label."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorset.measure.device import Policy, Visit
+
+MAX_ERROR_CHARACTERS = 4000
+
+
+@dataclass
+class Trial:
+    program_id: str
+    binary: Any = None
+    status: str = "ok"
+    error: str | None = None
+    visits: list[Visit] = field(default_factory=list)
+
+    def fail(self, status: str, error: object) -> None:
+        self.status, self.error = status, str(error)[-MAX_ERROR_CHARACTERS:]
+
+    @property
+    def undisturbed(self) -> list[Visit]:
+        return [visit for visit in self.visits if not visit.disturbed]
+
+    @property
+    def latency(self) -> float:
+        """Whatever else the machine does can only add to a run's time."""
+        return min(visit.latency for visit in self.undisturbed or self.visits)
+
+    def is_settled(self, policy: Policy, patient: bool) -> bool:
+        """Whether no further visit is due. Disturbed ones count only once patience has run out."""
+        visits = self.undisturbed if patient else self.visits
+        if self.status != "ok" or not visits:
+            return self.status != "ok"
+        if self.latency > policy.once_s or len(visits) >= policy.max_visits:
+            return True
+        if len(visits) < policy.min_visits:
+            return False
+        gap, spent = _gap(visits), sum(sum(visit.samples) for visit in visits)
+        return spent >= policy.enough_s or (gap is not None and gap <= policy.agreement)
+
+    def to_row(self) -> dict[str, Any]:
+        """The columns of `measurements` that depend on the program."""
+        row = {"program_id": self.program_id, "status": self.status, "timestamp": time.time()}
+        if self.status != "ok":
+            return row | {"error": self.error, "costs_s": []}
+        visits = self.undisturbed or self.visits
+        best = min(visits, key=lambda visit: visit.latency)
+        return row | {
+            "latency_s": best.latency,
+            "costs_s": [sample for visit in visits for sample in visit.samples],
+            "uncertainty": _gap(visits),
+            "shared": not self.undisturbed,
+            **best.columns,
+        }
+
+
+def _gap(visits: list[Visit]) -> float | None:
+    """How far the second best visit is behind the best."""
+    if len(visits) == 1:
+        return visits[0].uncertainty
+    best, second = sorted(visit.latency for visit in visits)[:2]
+    return second / best - 1
