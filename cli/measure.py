@@ -31,7 +31,9 @@ def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float 
 
 def _inputs(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     """A file without a name is for the input at its own position."""
-    return dict(pair.split("=", 1) if "=" in pair else (str(n), pair) for n, pair in enumerate(pairs))
+    return dict(
+        pair.split("=", 1) if "=" in pair else (str(n), pair) for n, pair in enumerate(pairs)
+    )
 
 
 def _number(name: str, help: str, default: int | None = None) -> Any:
@@ -104,7 +106,7 @@ def summary(result: Measured) -> str:
     if result.shared:
         lines.append(
             f"Other work kept the device busy for {result.shared:,} of them, which are marked "
-"`shared`. Repeat them with --again."
+            "`shared`. Repeat them with --again."
         )
     if result.remaining:
         lines.append(f"{result.remaining:,} remain; the same command goes on.")

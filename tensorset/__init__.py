@@ -1,1 +1,41 @@
-"""Collect checked (program, latency) records for tensor-compiler cost models."""
+"""Collect checked (program, latency) records for tensor-compiler cost models.
+
+data = tensorset.open("dataset")
+data.collect("dense:m=128,n=768,k=768", programs=64)
+data.measurements()
+"""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorset.api.doctor import doctor
+    from tensorset.dataset import Dataset
+    from tensorset.errors import TensorSetError
+    from tensorset.store.selection import Selection
+
+__all__ = ["Dataset", "Selection", "TensorSetError", "doctor", "open"]
+
+# Imported on first use, so that the command and its workers load only what they need.
+_HOMES = {
+    "Dataset": "dataset",
+    "Selection": "store.selection",
+    "TensorSetError": "errors",
+    "doctor": "api.doctor",
+}
+
+
+def open(path: str | os.PathLike[str] = "dataset") -> Dataset:
+    """The dataset in this folder. A new one is created when something is first stored."""
+    from tensorset.dataset import Dataset
+
+    return Dataset(path)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorset' has no attribute {name!r}")
+    return getattr(import_module(f"tensorset.{_HOMES[name]}"), name)

@@ -1,0 +1,26 @@
+"""A dataset, with a method for each command."""
+
+from tensorset.api.collect import collect
+from tensorset.api.export import export
+from tensorset.api.extract import extract
+from tensorset.api.import_ import import_files
+from tensorset.api.kernel import kernel
+from tensorset.api.measure import measure
+from tensorset.api.sample import sample
+from tensorset.api.show import show
+from tensorset.api.status import status
+from tensorset.store.store import Store
+
+
+class Dataset(Store):
+    """`tasks()`, `programs()`, `measurements()` and the like give pyarrow tables."""
+
+    extract = extract
+    sample = sample
+    measure = measure
+    export = export
+    collect = collect
+    import_files = import_files
+    status = status
+    show = show
+    kernel = kernel
