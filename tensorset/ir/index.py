@@ -163,6 +163,8 @@ class Index:
             return Index(self.terms, self.const + other) if other else self
         if not other.terms:
             return self + other.const
+        if not self.terms:
+            return other + self.const
         terms = dict(self.terms)
         _add_terms(terms, other.terms, 1)
         return Index(terms, self.const + other.const)
@@ -170,7 +172,7 @@ class Index:
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        if factor == 1:
+        if factor == 1 or self is ZERO:
             return self
         if factor == 0:
             return ZERO
@@ -200,7 +202,8 @@ class Index:
             if coefficient == 1 and isinstance(atom, Div):
                 # (x // a + y) // b = (x + y * a) // (a * b)
                 inner = atom.right.const
-                return whole + (atom.left + (rest - atom.index) * inner) // (inner * divisor)
+                others = ZERO if rest.as_atom() else rest - atom.index
+                return whole + (atom.left + others * inner) // (inner * divisor)
         match rest.as_atom():
             case Mod(left=left, right=Index(const=modulus)) if modulus % divisor == 0:
                 return whole + left // divisor % (modulus // divisor)
@@ -222,6 +225,8 @@ class Index:
     def _divide(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest` such that this is `whole * divisor + rest`."""
         whole = {atom: c // divisor for atom, c in self.terms.items() if c % divisor == 0}
+        if not whole and 0 <= self.const < divisor:
+            return ZERO, self
         rest = {atom: c for atom, c in self.terms.items() if c % divisor}
         return Index(whole, self.const // divisor), Index(rest, self.const % divisor)
 

@@ -50,7 +50,10 @@ class Access:
         for load in self.loads:
             row = 1
             for index, extent in zip(reversed(load.indices), reversed(load.tensor.shape)):
-                if index.terms and var in index.leaves():
+                if index.terms.get(var) == 1 < max(index.terms.values(), default=0):
+                    strides.append(row)  # the usual case, for which the guess is right
+                    break
+                if var in index.leaves():
                     strides.append(_CoefficientGuess(var).of(index) * row)
                     break
                 row *= extent
@@ -88,7 +91,8 @@ def _growth_of_hull(loads: Sequence[Load], depths: Depths) -> tuple[list[int], G
 
 def _depths_in(part: Atom | Index, depths: Depths) -> list[int]:
     """The depths of the loops that `part` mentions, innermost first."""
-    return sorted({depths[leaf] for leaf in part.leaves() if leaf in depths}, reverse=True)
+    found = [depths[leaf] for leaf in part.leaves() if leaf in depths]
+    return found if len(found) == 1 else sorted(set(found), reverse=True)
 
 
 def _hull_width(indices: Sequence[Index], depths: Depths, depth: int) -> int:

@@ -56,8 +56,7 @@ class Tally:
         if type(node) is Load:
             self.reads.append(load := rejoined(node))
             for index in load.indices:
-                if index.terms:
-                    self._index(index, index.const)
+                self._index(index, index.const)
         elif type(node) is Op:
             if node.name != "cast":
                 self.counts[_COLUMNS[_simplified_name(node), node.args[-1].dtype]] += 1
@@ -72,15 +71,17 @@ class Tally:
 
     def _index(self, index: Index, const: int) -> None:
         counts = self.counts
-        counts[_ADD] += max(len(index.terms) - (const == 0), 0)
+        if index.terms:
+            counts[_ADD] += len(index.terms) - (const == 0)
         for atom, coefficient in index.terms.items():
             if coefficient != 1 and coefficient != -1:
                 counts[_MULTIPLY] += 1
             if type(atom) is Var:
                 continue
-            if isinstance(atom, Lookup):
+            if type(atom) is Lookup:
                 self._expr(atom.value)
             elif isinstance(atom, (Div, Mod, Min)):
                 counts[_COMPARE if type(atom) is Min else _DIVIDE] += 1
                 self._index(left_operand(atom), atom.left.const)
-                self._index(atom.right, atom.right.const)
+                if atom.right.terms:
+                    self._index(atom.right, atom.right.const)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Expr, IndexTest, Load, Op
-from tensorset.ir.index import Div, Index, Min, Mod, Span
+from tensorset.ir.index import Atom, Div, Index, Min, Mod, Span
 from tensorset.lower.program import Store
 
 
@@ -21,11 +21,18 @@ def left_operand(atom: Div | Mod | Min) -> Index:
 def rejoined(load: Load) -> Load:
     """With `x // n * n + x % n` written `x`."""
     for index in load.indices:
-        for atom, coefficient in index.terms.items():
-            # Only a quick test of whether it is worth trying.
-            if type(atom) is Mod and atom.right.const * coefficient in index.terms.values():
+        for atom in index.terms:
+            # `joined` is slow, and can only succeed if the index has the next digit up as well.
+            if type(atom) is Mod and _unit(atom) * atom.right.const in map(_unit, index.terms):
                 return Load(load.tensor, tuple([i.joined() for i in load.indices]), load.dtype)
     return load
+
+
+def _unit(atom: Atom | None) -> int:
+    """The n of `x // n` or of `x // n % m`, or else 1."""
+    if type(atom) is Mod:
+        atom = atom.left.as_atom()
+    return atom.right.const if type(atom) is Div else 1
 
 
 def under_guard(store: Store, box: Sequence[Span]) -> Store:
