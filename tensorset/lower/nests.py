@@ -22,9 +22,6 @@ from tensorset.lower.program import (
 from tensorset.schedule.bounds import Nest, infer_bounds
 from tensorset.schedule.loops import loop_values
 from tensorset.schedule.state import BOUND, THREADS, Annotation, Schedule, ScheduleError
-from tensorset.tasks.validity import MAX_ELEMENTS
-
-MAX_LOOPS = 128  # round one store; real programs have under 50
 
 
 def lower(schedule: Schedule, nests: Mapping[Tensor, Nest] | None = None) -> Program:
@@ -32,8 +29,6 @@ def lower(schedule: Schedule, nests: Mapping[Tensor, Nest] | None = None) -> Pro
     nests = nests or infer_bounds(schedule)
     lowering = _Lowering(schedule.task.outputs)
     for nest in nests.values():
-        if len(nest.around) + len(nest.variables) > MAX_LOOPS:
-            raise ScheduleError(f"{nest.stage.name} is inside more than {MAX_LOOPS} loops")
         lowering.attached[next(reversed(nest.around), None)].append(nest)
     formulas = [nest.stage.formula for nest in nests.values()]
     packable = tuple(f.packed for f in formulas if f and f.packed in schedule.task.inputs)
@@ -51,7 +46,7 @@ class _Lowering:
         for nest in reversed(self.attached.get(var, ())):
             rest = self.stage(nest) + rest
             if nest.stage.tensor not in self.outputs:
-                rest = (_allocate(nest, rest),)
+                rest = (Allocate(nest.stage.tensor, nest.scope, nest.box, nest.strides, rest),)
         return rest
 
     def stage(self, nest: Nest) -> Block:
@@ -150,15 +145,3 @@ def _guarded(conditions: Sequence[Expr], store: Store) -> Block:
     if isinstance(condition, ir.Const):
         return (store,) if condition.value else ()
     return (If(condition, (store,)),)
-
-
-def _allocate(nest: Nest, body: Block) -> Allocate:
-    strides, stride = [], 1
-    for root, span in reversed(list(zip(nest.stage.roots, nest.box))):
-        factor, offset = nest.stage.alignments.get(root, (1, 0))
-        stride += (offset - stride) % factor
-        strides.append(stride)
-        stride *= span.width + 1
-    if stride > MAX_ELEMENTS:
-        raise ScheduleError(f"{nest.stage.name} would need over {MAX_ELEMENTS:,} elements")
-    return Allocate(nest.stage.tensor, nest.scope, nest.box, tuple(reversed(strides)), body)
