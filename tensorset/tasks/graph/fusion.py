@@ -23,10 +23,11 @@ from tensorset.tasks.task import Task
 # Inlining copies a producer into each of its reads, so a chain can grow exponentially.
 MAX_OPERATORS = 24
 MAX_INLINED_TERMS = 400
+_NAMED_OPERATORS = 6
 
 
 class Group(NamedTuple):
-    """One kernel. `task()` takes `inputs` and gives the last of `members`."""
+    """One kernel. It reads `inputs` and gives the last of `members`."""
 
     members: tuple[Node, ...]
     inputs: tuple[Node, ...]
@@ -39,7 +40,11 @@ class Group(NamedTuple):
         return getattr(main.operator, "__name__", "")
 
     def task(self) -> Task:
-        return _task(self.recipe)
+        return _task(self.recipe)[0]
+
+    def arguments(self) -> list[int]:
+        """The positions of the `inputs` that the task takes: those that it really reads."""
+        return _task(self.recipe)[1]
 
 
 class _Recipe(NamedTuple):
@@ -94,14 +99,15 @@ def group_of(members: Sequence[Node]) -> Group:
 
 
 @lru_cache(maxsize=1 << 12)
-def _task(recipe: _Recipe) -> Task:
+def _task(recipe: _Recipe) -> tuple[Task, list[int]]:
     inputs = [placeholder(f"p{number}", *pair) for number, pair in enumerate(recipe.inputs)]
     tensors: list[Tensor] = list(inputs)
     for operator, params, operands in recipe.steps:
         tensors.append(operator(*(tensors[number] for number in operands), **dict(params)))
     names = dict.fromkeys(tensor.name for tensor in tensors[len(inputs) :])
     names.pop("reshape", None)
-    return Task.of(tensors[-1], inputs=inputs, name="_".join(list(names)[:6]))
+    task = Task.of(tensors[-1], inputs=inputs, name="_".join(list(names)[:_NAMED_OPERATORS]))
+    return task, [position for position, tensor in enumerate(inputs) if tensor in task.inputs]
 
 
 class _Fuser:

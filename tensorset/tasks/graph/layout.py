@@ -112,7 +112,7 @@ class _Rewriter:
             shaped.append(x)
         operands = with_inputs(node, shaped).operands
         if node.params["function"] in ("+", "*"):
-            operands.sort(key=lambda x: not isinstance(x, Node) or x.constant)
+            operands.sort(key=lambda x: not isinstance(x, Node) or x.constant or x.size < node.size)
         return pointwise(node.params["function"], *operands)
 
     def _untransposed(self, inputs: Sequence[Node], leader: Node) -> list[Node] | None:

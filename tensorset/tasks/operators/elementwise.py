@@ -86,6 +86,10 @@ def _gelu_tanh(x: Expr) -> Expr:
     return x * 0.5 * (1 + op("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
 
 
+def _batch_norm(x: Expr, scale: Expr, shift: Expr, mean: Expr, variance: Expr, eps: Expr) -> Expr:
+    return (x - mean) / op("sqrt", variance + eps) * scale + shift
+
+
 def _sign(x: Expr) -> Expr:
     return cast(op("<", 0, x), x.dtype) - cast(op("<", x, 0), x.dtype)
 
@@ -98,6 +102,8 @@ def _shrink(x: Expr, bias: Expr, limit: Expr) -> Expr:
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(op, name) for name in OPERATIONS},
     **{dtype: partial(cast, dtype=dtype) for dtype in DTYPE_BYTES},
+    ">": lambda x, y: op("<", y, x),
+    ">=": lambda x, y: op("<=", y, x),
     "pow": _power,
     "negative": lambda x: 0 - x,
     "reciprocal": lambda x: 1 / x,
@@ -110,6 +116,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "asinh": lambda x: _sign(x) * op("log", op("abs", x) + op("sqrt", x * x + 1)),
     "acosh": lambda x: op("log", x + op("sqrt", x * x - 1)),
     "atanh": lambda x: op("log", (1 + x) / (1 - x)) * 0.5,
+    "batch_norm": _batch_norm,
     "clip": _clip,
     "relu": lambda x: op("max", x, 0),
     "leaky_relu": lambda x, slope: _if_negative(x, x * slope, x),
@@ -131,4 +138,5 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 _NAMES = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "divide", "%": "mod"}
 _NAMES |= {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal", "select": "where"}
+_NAMES |= {">": "greater", ">=": "greater_equal"}
 _NAMES |= dict.fromkeys(DTYPE_BYTES, "cast")

@@ -1,0 +1,197 @@
+"""ONNX's elementwise operators and reductions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from tensorset.ir.expr import Const
+from tensorset.ir.scalars import DTYPE_BYTES
+from tensorset.tasks.graph import layers
+from tensorset.tasks.graph.constants import literal
+from tensorset.tasks.graph.node import Node, apply, pointwise
+from tensorset.tasks.onnx.call import Call, Converter, UnsupportedError, checked_axes, scalar
+from tensorset.tasks.onnx.model import dtype_name
+from tensorset.tasks.operators import reduction
+from tensorset.tasks.operators.elementwise import broadcast_shape
+from tensorset.tasks.operators.products import matmul
+
+MAX_CUMULATIVE_EXTENT = 8192  # the work grows with its square
+
+_SAME_NAME = ["Abs", "Acosh", "And", "Asinh", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor"]
+_SAME_NAME += ["Log", "Mish", "Not", "Or", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin"]
+_SAME_NAME += ["Sinh", "Softplus", "Softsign", "Sqrt", "Tan", "Tanh"]
+_PLAIN = {name: name.lower() for name in _SAME_NAME}
+_PLAIN |= {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Neg": "negative", "Where": "select"}
+_PLAIN |= {"Equal": "==", "Xor": "!=", "Less": "<", "LessOrEqual": "<=", "Greater": ">"}
+_PLAIN |= {"GreaterOrEqual": ">=", "IsNaN": "is_nan", "HardSwish": "hard_swish"}
+
+# The function, and the attributes that are its further operands, with their defaults.
+_PARAMETERIZED: dict[str, tuple[str, dict[str, float]]] = {
+    "Celu": ("celu", {"alpha": 1}),
+    "Elu": ("elu", {"alpha": 1}),
+    "HardSigmoid": ("hard_sigmoid", {"alpha": 0.2, "beta": 0.5}),
+    "LeakyRelu": ("leaky_relu", {"alpha": 0.01}),
+    "Selu": ("selu", {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}),
+    "Shrink": ("shrink", {"bias": 0, "lambd": 0.5}),
+    "ThresholdedRelu": ("thresholded_relu", {"alpha": 1}),
+}
+_NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "pow": 1}
+
+
+def combine(function: str, *nodes: Node) -> Node:
+    """An elementwise function, with known scalars as literals in its formula."""
+    if all(node.constant for node in nodes) and function != "pow":
+        return pointwise(function, *nodes)
+    # The bias of a layer with one output is a weight. Its value must not reach the task's id.
+    biased = function == "+" and any(n.operator is matmul and n.shape[-1] == 1 for n in nodes)
+    operands = [node if biased and node.rank else scalar(node) for node in nodes]
+    if not any(isinstance(operand, Node) for operand in operands):
+        operands[0] = nodes[0]
+    match operands:
+        case [Node() as x, Const(value)] if value == _NEUTRAL.get(function):
+            result = x
+        case [Const(value), Node() as x] if function in ("+", "*") and value == _NEUTRAL[function]:
+            result = x
+        case _:
+            result = pointwise(function, *operands)
+    return layers.reshape(result, *broadcast_shape(*(node.shape for node in nodes)))
+
+
+def cast(x: Node, dtype: str) -> Node:
+    if dtype not in DTYPE_BYTES:
+        raise UnsupportedError(f"the type {dtype}")
+    return x if x.dtype == dtype else pointwise(dtype, x)
+
+
+def _plain(call: Call) -> Node:
+    return combine(_PLAIN[call.op_type], *call.all())
+
+
+def _parameterized(call: Call) -> Node:
+    function, defaults = _PARAMETERIZED[call.op_type]
+    return pointwise(function, call[0], *(call.attribute(*pair) for pair in defaults.items()))
+
+
+def _variadic(function: str, call: Call) -> Node:
+    return reduce(partial(combine, function), call.all())
+
+
+def _cast(call: Call) -> Node:
+    call.ignore("saturate", "round_mode")  # they concern 8-bit floats
+    like = call.any_input(1)
+    return cast(call[0], like.dtype if like else dtype_name(call.attribute("to")))
+
+
+def _clip(call: Call) -> Node:
+    def bound(name: str, position: int) -> Node | None:
+        value = call.attribute(name)
+        return call.optional(position) if value is None else literal(value, "float32")
+
+    x, low, high = call[0], bound("min", 1), bound("max", 2)
+    if low and high:
+        return combine("clip", x, low, high)
+    return combine("max", x, low) if low else combine("min", x, high) if high else x
+
+
+def _power(call: Call) -> Node:
+    return combine("pow", call[0], call[1])
+
+
+def _modulo(call: Call) -> Node:
+    if call[0].dtype == "float32":
+        raise UnsupportedError("the type float32")
+    return combine("remainder" if call.attribute("fmod", 0) else "%", call[0], call[1])
+
+
+def _is_infinite(call: Call) -> Node:
+    x = call[0]
+    positive, negative = call.attribute("detect_positive", 1), call.attribute("detect_negative", 1)
+    if positive and negative:
+        return pointwise("==", pointwise("abs", x), math.inf)
+    return pointwise("==", x, math.inf if positive else -math.inf if negative else math.nan)
+
+
+def _gelu(call: Call) -> Node:
+    exact = call.choice("approximate", "none", "tanh") == "none"
+    return pointwise("gelu" if exact else "gelu_tanh", call[0])
+
+
+def _swish(call: Call) -> Node:
+    scaled = combine("*", call[0], literal(call.attribute("alpha", 1), "float32"))
+    return call[0] * pointwise("sigmoid", scaled)
+
+
+def _reduce(call: Call) -> Node:
+    x, keep = call[0], bool(call.attribute("keepdims", 1))
+    axes = checked_axes(call.numbers("axes", 1) or (), x.rank)
+    if not call.attribute("noop_with_empty_axes", 0):
+        axes = axes or tuple(range(x.rank))
+
+    def over(value: Node, reducer: str = "sum", keep: bool = keep) -> Node:
+        return layers.reduce(value, reducer, *axes, keep=keep) if axes else value
+
+    match call.op_type.removeprefix("Reduce").lower():
+        case "l1":
+            return over(pointwise("abs", x))
+        case "l2":
+            return pointwise("sqrt", over(x * x))
+        case "sumsquare":
+            return over(x * x)
+        case "logsum":
+            return pointwise("log", over(x))
+        case "logsumexp":
+            largest = over(x, "max", keep=True)
+            total = over(pointwise("exp", x - largest))
+            return pointwise("log", total) + layers.reshape(largest, *total.shape)
+        case reducer if x.dtype == "bool":
+            return cast(over(cast(x, "int32"), reducer), "bool")
+        case reducer:
+            return over(x, reducer)
+
+
+def _arg_extreme(reducer: str, call: Call) -> Node:
+    return apply(
+        reduction.arg_extreme,
+        call[0],
+        reducer=reducer,
+        axes=(call.axis(call[0].rank, 0),),
+        last=bool(call.attribute("select_last_index", 0)),
+        keep=bool(call.attribute("keepdims", 1)),
+    )
+
+
+def _cumulative_sum(call: Call) -> Node:
+    x = call[0]
+    (axis,) = checked_axes(np.ravel(call.known(1)).tolist(), x.rank)  # type: ignore[arg-type]
+    if x.shape[axis] > MAX_CUMULATIVE_EXTENT:
+        raise UnsupportedError(f"an axis of over {MAX_CUMULATIVE_EXTENT} elements")
+    exclusive, reverse = (bool(call.attribute(name, 0)) for name in ("exclusive", "reverse"))
+    return apply(reduction.cumulative_sum, x, axes=(axis,), exclusive=exclusive, reverse=reverse)
+
+
+_REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_PLAIN, _plain),
+    **dict.fromkeys(_PARAMETERIZED, _parameterized),
+    **{f"Reduce{name}": _reduce for name in _REDUCTIONS},
+    "ArgMax": partial(_arg_extreme, "max"),
+    "ArgMin": partial(_arg_extreme, "min"),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Clip": _clip,
+    "CumSum": _cumulative_sum,
+    "Gelu": _gelu,
+    "IsInf": _is_infinite,
+    "Max": partial(_variadic, "max"),
+    "Mean": lambda call: _variadic("+", call) / len(call.all()),
+    "Min": partial(_variadic, "min"),
+    "Mod": _modulo,
+    "Pow": _power,
+    "PRelu": lambda call: pointwise("leaky_relu", call[0], call[1]),
+    "Sum": partial(_variadic, "+"),
+    "Swish": _swish,
+}

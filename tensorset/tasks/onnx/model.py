@@ -1,0 +1,208 @@
+"""Reading an ONNX file: its nodes in order, its weights' shapes, and the sizes of its inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from tensorset.errors import TensorSetError, UsageError
+from tensorset.tasks.graph.constants import Array
+from tensorset.tasks.graph.node import Node
+from tensorset.tasks.operators.kinds import Shape
+
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit; larger models keep their weights elsewhere
+MAX_NODES = 200_000  # with functions inlined
+MAX_FUNCTION_DEPTH = 64
+MAX_RANK = 16
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model, with its own functions inlined. Weights in other files are not read."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise TensorSetError("an ONNX file has under 2 GiB. Name the model, not its weights.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise TensorSetError(f"cannot read it: {error.strerror}.") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise TensorSetError("it is a Git LFS pointer. Fetch the model with `git lfs pull`.")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise TensorSetError(
+            "it is not an ONNX model, or it is cut short. Export or copy it again."
+        )
+    if _inlined_size(model) > MAX_NODES:
+        raise TensorSetError(f"it has over {MAX_NODES:,} nodes. Export it with fewer layers.")
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise TensorSetError(f"its functions cannot be inlined: {error}") from error
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and whatever its subgraphs read."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        yield from (output.name for output in graph.output)
+        for inner in graph.node:
+            yield from names_read(inner)
+
+
+def needed_nodes(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], Counter[str]]:
+    """The nodes that the outputs depend on, each after its inputs; and the uses of each name."""
+    nodes = list(graph.node)
+    producers = {name: n for n, node in enumerate(nodes) for name in node.output if name}
+    uses = Counter(output.name for output in graph.output)
+    needs: dict[int, list[int]] = {}
+    pending = [producers[name] for name in uses if name in producers]
+    while pending:
+        if (number := pending.pop()) not in needs:
+            names = list(names_read(nodes[number]))
+            uses.update(names)
+            needs[number] = [producers[name] for name in names if name in producers]
+            pending += needs[number]
+    try:
+        return [nodes[number] for number in TopologicalSorter(needs).static_order()], uses
+    except CycleError as error:
+        raise TensorSetError("its nodes form a cycle. Export it again.") from error
+
+
+def dtype_name(element_type: int) -> str:
+    if element_type == onnx.TensorProto.STRING:
+        return "string"
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        return "unknown"
+    return str(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def weight_node(tensor: onnx.TensorProto, folder: Path) -> Node:
+    """Its data is read only on demand, which is for small ones such as shapes and scalars."""
+
+    def load() -> Array | None:
+        try:
+            if external_data_helper.uses_external_data(tensor):
+                info = external_data_helper.ExternalDataInfo(tensor)
+                length = info.length or (folder / info.location).stat().st_size
+                if length > 16 * node.size:
+                    return None
+            return numpy_helper.to_array(tensor, str(folder))
+        except (OSError, ValueError, TypeError, LookupError, onnx.checker.ValidationError):
+            return None  # absent, outside the model's folder, or stripped of its data
+
+    node = Node(checked_shape(tensor.dims), dtype_name(tensor.data_type), constant=True, load=load)
+    return node
+
+
+def checked_shape(extents: Iterable[int]) -> Shape:
+    shape = tuple(extents)
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise TensorSetError(f"a tensor has a negative extent, or more than {MAX_RANK} axes.")
+    return shape
+
+
+def declared_axes(value: onnx.TypeProto) -> list[int | str] | None:
+    """Each axis's extent, or else its name, which may be empty. None if the rank is unknown."""
+    if not value.tensor_type.HasField("shape"):
+        return None
+    return [
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else str(axis.dim_param)
+        for axis in value.tensor_type.shape.dim
+    ]
+
+
+class InputSizes:
+    """The shapes of a model's inputs, from the model and from the user's options."""
+
+    def __init__(
+        self,
+        inputs: Iterable[onnx.ValueInfoProto],
+        batch: int | None,
+        dims: Mapping[str, int],
+        shapes: Mapping[str, Shape],
+    ) -> None:
+        declared = {value.name: declared_axes(value.type) for value in inputs}
+        axes = [axis for shape in declared.values() for axis in shape or ()]
+        self.names = frozenset([*declared, *(axis for axis in axes if isinstance(axis, str))])
+        self.bound = {name: extent for name, extent in dims.items() if name}
+        self.overridden = False  # whether the shapes that the model has stored are stale
+        for name, shape in shapes.items():
+            if name in declared:
+                declared[name] = self._given(name, declared[name], shape)
+        if batch:
+            self._fix_batch([shape for shape in declared.values() if shape], batch)
+        self.shapes = {name: self.fixed(axes) for name, axes in declared.items()}
+        if unfixed := {name: declared[name] for name in declared if self.shapes[name] is None}:
+            raise TensorSetError(self._advice(unfixed))
+
+    def fixed(self, axes: list[int | str] | None) -> Shape | None:
+        extents = [self.bound.get(a, -1) if isinstance(a, str) else a for a in axes or ()]
+        return None if axes is None or -1 in extents else checked_shape(extents)
+
+    def _given(self, name: str, axes: list[int | str] | None, shape: Shape) -> list[int | str]:
+        if axes is not None and len(axes) != len(shape):
+            raise UsageError(f"--shape gives {name} {len(shape)} axes, and it has {len(axes)}.")
+        for axis, extent in zip(axes or (), shape):
+            if isinstance(axis, int):
+                self.overridden |= axis != extent
+            elif axis and self.bound.setdefault(axis, extent) != extent:
+                self.overridden = True  # some exporters give one name to unrelated axes
+        return list(shape)
+
+    def _fix_batch(self, shapes: list[list[int | str]], batch: int) -> None:
+        leading = [shape[0] for shape in shapes]
+        for shape in shapes:
+            if shape[0] == "":
+                shape[0] = batch
+            elif isinstance(shape[0], str):
+                self.bound.setdefault(shape[0], batch)
+        if batch not in (self.bound.get(a, batch) if isinstance(a, str) else a for a in leading):
+            raise UsageError(
+                f"its batch is fixed, and is not {batch}. Leave --batch out, or export the model "
+                "with a dynamic batch."
+            )
+
+    def _advice(self, unfixed: Mapping[str, list[int | str] | None]) -> str:
+        options = []
+        for name, axes in unfixed.items():
+            if axes is None or "" in axes:
+                known = "x".join(str(a) if isinstance(a, int) else "N" for a in axes or ["", ""])
+                options.append(f"--shape {name}={known}")
+            else:
+                free = (axis for axis in axes if isinstance(axis, str) and axis not in self.bound)
+                options += (f"--dim {axis}=N" for axis in free)
+        shown = list(dict.fromkeys(options))[:8]
+        return f"the size of {next(iter(unfixed))} is dynamic. Fix it with {' '.join(shown)}"
+
+
+def _inlined_size(model: onnx.ModelProto) -> int:
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def size(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        if depth > MAX_FUNCTION_DEPTH:
+            raise TensorSetError(f"its functions or subgraphs nest over {MAX_FUNCTION_DEPTH} deep.")
+        total = 0
+        for node in nodes:
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in sizes:
+                sizes[key] = size(functions[key].node, depth + 1)
+            total += 1 + sizes.get(key, 0) + sum(size(g.node, depth + 1) for g in subgraphs(node))
+        return total
+
+    return size(model.graph.node, 0)
