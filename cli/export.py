@@ -76,4 +76,10 @@ def summary(result: Exported) -> str:
     rows = counted(result.rows, "row" if result.splits else "record")
     text = f"Wrote {rows} of {counted(result.tasks, 'task')} to {result.path}"
     splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
-    return f"{text} ({splits})." if splits else f"{text}."
+    if result.beside:
+        return f"{text}.\nTo replay them, TVM also needs {' and '.join(result.beside)}."
+    text = f"{text} ({splits})." if splits else f"{text}."
+    if result.without_features:
+        programs = counted(result.without_features, "program")
+        text += f"\nThe features of {programs} are null: the steps do not give a program."
+    return text

@@ -10,6 +10,7 @@ import click
 
 # Control characters but for newline and tab, those that reverse text, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_LISTED = 20
 _LOG_INTERVAL_S = 10
 _BAR_DELAY_S = 0.3  # quicker work shows no bar
 
@@ -37,6 +38,14 @@ def message(text: str) -> None:
         bars.tqdm.write(harmless(text), file=sys.stderr)
     else:
         click.echo(harmless(text), err=True)
+
+
+def list_some(label: str, lines: Sequence[str], total: int | None = None) -> None:
+    """The first of `lines` as messages, and how many of `total` are left unsaid."""
+    for line in lines[:_MOST_LISTED]:
+        message(f"{label}: {line}")
+    if (more := (total or len(lines)) - _MOST_LISTED) > 0:
+        message(f"{label}: {more:,} more. --json lists more of them.")
 
 
 def counted(number: int, noun: str) -> str:

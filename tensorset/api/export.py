@@ -3,7 +3,8 @@
 import os
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 from tensorset.api.progress import Progress, silent
 from tensorset.errors import TensorSetError, UsageError
 from tensorset.export import labels
+from tensorset.export.features.columns import FIELDS, METADATA, FeatureColumns
 from tensorset.export.splits import SPLITS, split_of
 from tensorset.export.table import write_table
 from tensorset.store.files import replacing
@@ -30,6 +32,8 @@ class Exported:
     rows: int
     tasks: int
     splits: dict[str, int]  # rows in each; empty for a log
+    without_features: int = 0  # programs that do not lower, whose features are null
+    beside: Sequence[str] = ()  # what TVM needs to replay the tasks of a log that were born here
 
 
 def export(
@@ -52,7 +56,13 @@ def export(
         raise UsageError(f"there is no split called {split}. The only one is task.")
     store.check_exists()
     runs = Runs(store)
-    filter = {"run_id": runs.ids_on(target)} if target else {}
+    run_ids = runs.ids_on(target) if target else None
+    if format == "ansor":
+        if hold_out or min_programs > 1:
+            raise UsageError("--hold-out and --min-programs are for a table, not for a log.")
+        return _export_log(store, path, runs, run_ids, selection, progress)
+
+    filter = {"run_id": run_ids} if run_ids else {}
     task_ids = select_tasks(store, selection)
     held_networks = Selection(networks=hold_out)
     held_out = set(select_tasks(store, held_networks)) if hold_out else set()
@@ -61,19 +71,45 @@ def export(
 
     columns = labels.COLUMNS
     metadata = {"split": split, "hold_out": held_networks.networks, "min_programs": min_programs}
-    chunks: Iterable[pa.Table] = (
+    chunks: Generator[pa.Table] = (
         chunk
         for records in read_records(store, task_ids, labels.MEASUREMENT_COLUMNS, filter)
         for chunk in labels.label_chunks(records, runs, flops, splits, min_programs, include_failed)
     )
+    feature_columns = FeatureColumns(store)
+    if features:
+        chunks = feature_columns.added_to(chunks)
+        columns, metadata = pa.schema([*columns, *FIELDS]), metadata | METADATA
 
     rows: Counter[str] = Counter()
-    with replacing(path) as draft:
+    with replacing(path) as draft, closing(chunks):
         write_table(draft, columns, _counting(chunks, rows, task_ids, progress), metadata)
         if not rows:
             raise TensorSetError(f"there is nothing to export: {_why_empty(store, task_ids)}")
     by_split = {name: sum(n for task, n in rows.items() if splits[task] == name) for name in SPLITS}
-    return Exported(str(path), format, rows.total(), len(rows), by_split)
+    return Exported(str(path), format, rows.total(), len(rows), by_split, feature_columns.missing)
+
+
+def _export_log(
+    store: Store,
+    path: Path,
+    runs: Runs,
+    run_ids: list[str] | None,
+    selection: Selection,
+    progress: Progress,
+) -> Exported:
+    from tensorset.api.export_log import LogExport  # a table does without the log's machinery
+
+    task_ids = select_tasks(store, selection)
+    if selection == ALL_TASKS:  # which includes those that are known only by their workload key
+        task_ids = sorted(store.folders["programs"].sizes().keys() | task_ids)
+    log = LogExport(store, runs)
+    with replacing(path) as draft:
+        rows = log.write(draft, task_ids, run_ids, progress)
+        if not rows:
+            raise TensorSetError(f"there is nothing to export: {_why_empty(store, task_ids)}")
+        beside = log.write_tasks_beside(path)
+    return Exported(str(path), "ansor", rows.total(), len(rows), {}, beside=list(map(str, beside)))
 
 
 def output_path(store: Store, output: str | os.PathLike[str] | None, format: str) -> Path:

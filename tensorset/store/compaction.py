@@ -13,6 +13,7 @@ from tensorset.store.store import Store
 
 _FULL_BYTES = 128 << 20  # before compression; such a file is rewritten in a few seconds
 _CHUNK_BYTES = 16 << 20  # rewritten at a time
+_CHUNK_ROWS = 500_000  # as repetitive text is larger in memory than in a file
 _LEAST_FILES = 16  # fewer are not worth a rewrite
 _GROWTH = 3  # a file is rewritten only with this many times its size, so a row is seldom moved
 _ABANDONED_S = 24 * 3600  # a draft that is this old belongs to a killed command
@@ -36,15 +37,15 @@ def rewrite(
     folder: Folder, shards: Sequence[Shard], change: Callable[[pa.Table], pa.Table] | None = None
 ) -> None:
     """Replace `shards` by one file of their rows. The caller holds the folder's turn."""
-    tables = in_chunks(folder, shards)
+    tables = in_chunks(folder, shards, _CHUNK_BYTES)
     folder.replace(shards, map(change, tables) if change else tables)
 
 
-def in_chunks(folder: Folder, shards: Sequence[Shard]) -> Iterator[pa.Table]:
-    """All rows of `shards`, a range of tasks at a time."""
+def in_chunks(folder: Folder, shards: Sequence[Shard], size: int) -> Iterator[pa.Table]:
+    """All rows of `shards`, a range of tasks with about `size` bytes at a time."""
     sizes = sizes_of([shard.contents for shard in shards])
-    rows = _CHUNK_BYTES * sizes.total() // max(1, sum(shard.raw_bytes for shard in shards))
-    for batch in batches(sorted(sizes), sizes, rows):
+    rows = size * sizes.total() // max(1, sum(shard.raw_bytes for shard in shards))
+    for batch in batches(sorted(sizes), sizes, min(rows, _CHUNK_ROWS)):
         yield folder.read_from(shards, filter={folder.schema.sorted_by: batch})
 
 

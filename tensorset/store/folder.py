@@ -87,6 +87,8 @@ class Folder:
 
     def add_missing(self, table: pa.Table) -> int:
         """Store the rows that are not stored yet, and say how many they were."""
+        if not table.num_rows:
+            return 0
         with turn(self.path):
             return self.append(self.missing(table))
 
@@ -110,8 +112,7 @@ class Folder:
         """
         self.remove_replaced()
         write_shard(self.path, self.schema, tables, replaces=shards)
-        for shard in shards:
-            shard.path.unlink(missing_ok=True)
+        self.remove_replaced()
 
     def replaced_names(self) -> list[str]:
         """Files that a killed compaction did not get to remove."""
@@ -121,6 +122,9 @@ class Folder:
     def remove_replaced(self) -> None:
         for name in self.replaced_names():
             self._opened.pop(name).path.unlink(missing_ok=True)
+        for shard in self._opened.values():
+            if shard.replaces and not shard.rows:  # it was there only to name them
+                shard.path.unlink(missing_ok=True)
 
     def _list(self) -> list[str]:
         try:

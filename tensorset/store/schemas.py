@@ -4,7 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+
+from tensorset.store.columns import positions
 
 FORMAT = 1
 
@@ -40,12 +44,22 @@ class Schema:
             rows = pa.Table.from_pylist(rows, schema=self.columns)
         table = with_columns(rows, self.columns)
         self.check_filled(table)
+        if self.name == "measurements" and unsound_results(table).any():
+            raise ValueError("a measurement has an impossible status or latency")
         return table
 
     def check_filled(self, table: pa.Table) -> None:
         for name in self.required:
             if name in table.column_names and table[name].null_count:
                 raise ValueError(f"a row of {self.name} has no {name}")
+
+
+def unsound_results(measurements: pa.Table) -> NDArray[np.bool_]:
+    """Rows with an unknown status, an `ok` and no positive latency, or a failure and a latency."""
+    status = positions(measurements["status"], STATUSES)
+    latency = measurements["latency_s"].to_numpy()
+    timed = np.isfinite(latency) & (latency > 0)
+    return (status < 0) | np.where(status == 0, ~timed, ~np.isnan(latency))
 
 
 def with_columns(table: pa.Table, columns: pa.Schema) -> pa.Table:

@@ -33,11 +33,12 @@ _MOST_GROUP_ROWS = 1 << 16
 
 class DamagedFileError(TensorSetError):
     def __init__(self, path: Path, cause: object) -> None:
-        self.path, self.cause = path, str(cause).strip().partition("\n")[0].rstrip(".")
-        super().__init__(
-            f"{path} is damaged: {self.cause}. Restore it from a copy, or move it out of the "
-            "dataset and run the command that made it again. `tset verify` checks every file."
+        first_line = str(cause).strip().partition("\n")[0].rstrip(".")
+        self.finding = (
+            f"{path} is damaged: {first_line}. Restore it from a copy, or move it out of the "
+            "dataset and run the command that made it again."
         )
+        super().__init__(f"{self.finding} `tset verify` checks every file.")
 
 
 class Shard:

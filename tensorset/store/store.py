@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -66,6 +67,18 @@ class Store:
             with replacing(self.marker) as draft:
                 draft.write_text(json.dumps({"format": FORMAT}) + "\n")
         self._created = True
+
+    @contextmanager
+    def rearranging(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        """For imports and merges, which may move rows and so take turns. Others do not wait."""
+        self.create()
+        with turn(self.path, wait=False) as had:
+            if had:
+                yield
+                return
+        on_wait()
+        with turn(self.path):
+            yield
 
     def add(self, table: str, rows: Rows) -> int:
         """Store `rows` as one file, and say how many were new. Columns left out are null.

@@ -1,0 +1,58 @@
+"""`tset import`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from tensorset.errors import TensorSetError
+
+from .options import dataset_options
+from .output import ProgressDisplay, counted, list_some, report
+
+if TYPE_CHECKING:
+    from tensorset.api.import_ import Imported
+    from tensorset.store.store import Store
+
+
+@click.command("import")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--machine",
+    metavar="NAME",
+    default="",
+    help="Where the logs were measured, to tell machines that have the same target apart.",
+)
+@dataset_options
+def command(store: Store, as_json: bool, paths: tuple[str, ...], machine: str) -> None:
+    """Read TenSet's task files, Ansor's logs and folders of them, plain or gzipped."""
+    from tensorset.api.import_ import import_files
+
+    with ProgressDisplay() as progress:
+        result = import_files(store, paths, machine=machine, progress=progress)
+    list_some("Ignored", result.ignored)
+    list_some("Skipped", result.problems, result.skipped)
+    ambiguous = [
+        f"{key} fits more than one task ({', '.join(tasks)}), so its records join none."
+        for key, tasks in result.ambiguous_keys.items()
+    ]
+    list_some("Ambiguous key", ambiguous)
+    report(result, as_json, "\n".join(_summary(result)))
+    if result.refused:
+        list_some("Refused", result.refused)
+        raise TensorSetError(f"{counted(len(result.refused), 'file')} could not be imported.")
+
+
+def _summary(result: Imported) -> Iterator[str]:
+    tasks, records = counted(result.tasks, "new task"), counted(result.records, "new record")
+    yield f"Imported {tasks} and {records}."
+    counts = {
+        "Records that were stored already": result.known_records,
+        "Earlier records that were joined to their task": result.joined,
+        "Records kept until their task file is imported": result.without_task,
+        "Skipped": result.skipped,
+    }
+    yield from (f"{label}: {count:,}" for label, count in counts.items() if count)
+    yield "Next: tset status, or tset measure to time the programs here"

@@ -1,0 +1,139 @@
+"""Storing a log's records as rows of machines, runs, programs and measurements."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorset.ansor.log_lines import ERRORS, FAILED_COST, Header, Parsed
+from tensorset.store.ids import content_id, program_id
+from tensorset.store.pools import target_kind
+from tensorset.store.schemas import SCHEMAS
+from tensorset.store.store import Store
+from tensorset.store.workloads import Workloads
+
+_FLUSH_BYTES = 128 << 20
+# Of a failure, by its error number. With 0 it is known only by its cost.
+_STATUSES = ["run_error", *(status for status, _ in ERRORS.values()), "ok"]
+_CAUSES = [
+    "Ansor recorded no time, and no error",
+    *(f"Ansor's error {number}: {cause}" for number, (_, cause) in ERRORS.items()),
+]
+
+
+class LogImporter:
+    """It gathers records and stores them in large files. Call `flush` at the end."""
+
+    def __init__(self, store: Store, machine: str) -> None:
+        self._store, self._machine = store, machine
+        self._workloads = Workloads(store)
+        self._sources: dict[str, list[dict[str, Any]]] = {"machines": [], "runs": []}
+        self._tables: list[pa.Table] = []
+        self._bytes = 0
+        self.read = 0
+        self.added = 0  # records that were not stored before
+        self.without_task: Counter[str] = Counter()  # records, by workload key
+
+    def add(self, parsed: Parsed) -> None:
+        if not parsed.headers:
+            return
+        counts = Counter(parsed.headers)
+        numbers = {header: number for number, header in enumerate(counts)}
+        shared = [self._shared_columns(header, count) for header, count in counts.items()]
+        rows = [numbers[header] for header in parsed.headers]
+        ids = [program_id(shared[row]["task_id"], text) for row, text in zip(rows, parsed.steps)]
+        table = pa.Table.from_pylist(shared).take(rows)
+        columns = {"program_id": ids, "steps": parsed.steps, **_result_columns(parsed)}
+        table = pa.table(dict(zip(table.column_names, table.columns)) | columns)
+        self._tables.append(table)
+        self._bytes += table.nbytes
+        self.read += table.num_rows
+        if self._bytes >= _FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._tables:
+            return
+        records = pa.concat_tables(self._tables)
+        self._tables, self._bytes = [], 0
+        for name, rows in self._sources.items():
+            self._store.add(name, rows)
+            rows.clear()
+        unmeasured = records["status"].is_null().to_numpy()
+        measured = records.filter(~unmeasured) if unmeasured.any() else records
+        self.added += self._store.add("programs", _for("programs", records.filter(unmeasured)))
+        self._store.add("programs", _for("programs", measured))
+        self.added += self._store.folders["measurements"].add_missing(
+            _for("measurements", measured)
+        )
+
+    def _shared_columns(self, header: Header, records: int) -> dict[str, str]:
+        machine, run = _machine_and_run(header, self._machine)
+        self._sources["machines"].append(machine)
+        self._sources["runs"].append(run)
+        if len(self._workloads.tasks(header.workload_key, machine["kind"])) != 1:
+            self.without_task[header.workload_key] += records
+        return {
+            "task_id": self._workloads.task_id(header.workload_key, machine["kind"]),
+            "target_kind": machine["kind"],
+            "origin": "imported",
+            "workload_key": header.workload_key,
+            **{name: run[name] for name in ("run_id", "machine_id", "target")},
+        }
+
+
+def _machine_and_run(header: Header, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All that a log tells of its machine is the target and Ansor's hardware parameters."""
+    target = " ".join(header.target.split())
+    hardware, _, layout_option, *_ = [*json.loads(header.rest), None, None, None]
+    machine_id = content_id(json.dumps(["log", target, hardware, name]))
+    models = [word.removeprefix("-model=") for word in target.split() if word.startswith("-model=")]
+    machine = {
+        "machine_id": machine_id,
+        "hardware_id": machine_id,
+        "kind": target_kind(target),
+        "model": name or next(iter(models), "a log's machine"),
+        "cores": hardware[0] if hardware and hardware[0] > 0 else None,
+        "limits": json.dumps({"hardware_params": hardware}),
+    }
+    policy = json.dumps({"task": [header.target, *json.loads(header.rest)], "v": header.version})
+    run = {
+        "run_id": content_id(f"{machine_id}:{policy}"),
+        "machine_id": machine_id,
+        "command": "import",
+        "target": target,
+        "policy": policy,
+        "settings_id": content_id(f"ansor:{layout_option}"),
+    }
+    return machine, run
+
+
+def _result_columns(parsed: Parsed) -> dict[str, pa.Array]:
+    """A null status marks a program that was never measured."""
+    cost_lists, *numbers = zip(*parsed.results)
+    error_no, wall_s, timestamp = map(np.array, numbers)
+    costs = pa.array(cost_lists, pa.list_(pa.float64()))
+    values, offsets = costs.values.to_numpy(), costs.offsets.to_numpy()
+    mean = np.add.reduceat(np.minimum(values, FAILED_COST), offsets[:-1]) / np.diff(offsets)
+    untimed = values >= FAILED_COST
+    failed = (error_no > 0) | np.logical_or.reduceat(untimed, offsets[:-1])
+    no_costs = pa.array(np.logical_and.reduceat(untimed, offsets[:-1]))
+
+    status = pa.array(np.where(failed, error_no, len(_STATUSES) - 1), mask=~failed & (mean == 0))
+    return {
+        "status": pa.array(_STATUSES).take(status),
+        "error": pa.array(_CAUSES).take(pa.array(error_no, mask=~failed)),
+        "latency_s": pa.array(mean, mask=failed),
+        "costs_s": pa.ListArray.from_arrays(costs.offsets, costs.values, mask=no_costs),
+        "error_no": pa.array(error_no),
+        "wall_s": pa.array(wall_s),
+        "timestamp": pa.array(timestamp),
+    }
+
+
+def _for(table: str, records: pa.Table) -> pa.Table:
+    schema = SCHEMAS[table]
+    names = [name for name in records.column_names if name in schema.columns.names]
+    return schema.conform(records.select(names))

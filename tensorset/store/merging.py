@@ -1,0 +1,40 @@
+"""Adding one dataset's rows to another."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from tensorset.store.compaction import in_chunks
+from tensorset.store.store import Store
+
+_CHUNK_BYTES = 128 << 20
+
+
+def copy_missing(source: Store, store: Store, report: Callable[[int, int], None]) -> None:
+    """Rows are compared by content, so it does not matter how either side has been compacted."""
+    while True:
+        try:
+            return _copy(source, store, report)
+        except FileNotFoundError:
+            # The source has been compacted meanwhile. What was copied is not copied again.
+            source.check_exists()
+            for folder in (*source.folders.values(), *store.folders.values()):
+                folder.shards()  # raises if the cause is another
+
+
+def _copy(source: Store, store: Store, report: Callable[[int, int], None]) -> None:
+    # The source may be growing. Tables are listed before those that they refer to and copied
+    # after them, so no reference is ever left dangling.
+    listed = {name: folder.shards() for name, folder in reversed(source.folders.items())}
+    done, total = 0, sum(shard.rows for shards in listed.values() for shard in shards)
+    for name, folder in source.folders.items():
+        for rows in in_chunks(folder, listed[name], _CHUNK_BYTES):
+            report(done, total)
+            done += rows.num_rows
+            if name == "networks":
+                networks: dict[str, dict[str, int]] = defaultdict(dict)
+                for row in rows.to_pylist():
+                    networks[row["network"]][row["task_id"]] = row["weight"]
+                for network in sorted(networks):
+                    store.add_network(network, networks[network])
+            else:
+                store.folders[name].add_missing(rows)

@@ -1,0 +1,184 @@
+"""Joining imported records to tasks by their workload key, whichever arrives first.
+
+Until a key names exactly one task, its records are stored like any others under a stand-in task
+id, which is in no row of `tasks`. `join` moves them once that changes.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tensorset.store.columns import coded, kept, positions
+from tensorset.store.compaction import rewrite
+from tensorset.store.files import turn
+from tensorset.store.folder import Folder
+from tensorset.store.ids import content_id, program_id
+from tensorset.store.pools import target_kind
+from tensorset.store.records import Records, read_records
+from tensorset.store.store import Store
+
+
+@lru_cache(1 << 16)
+def stand_in(key: str) -> str:
+    """The task id of a key's records while its task is not known.
+
+    It is the same for every spelling of the key: TVM has written shapes both flat and nested.
+    """
+    try:
+        digest, *shapes = parts = json.loads(key)
+        if re.fullmatch("[0-9a-f]{32}", digest):
+            parts = [digest, *(n for s in shapes for n in (s if isinstance(s, list) else [s]))]
+        key = json.dumps(parts)
+    except (ValueError, TypeError, RecursionError):
+        pass  # not a key that TVM makes, so it has only this spelling
+    return content_id(f"workload:{key}")
+
+
+class Workloads:
+    """The keys of the task files that have been imported."""
+
+    def __init__(self, store: Store) -> None:
+        self._rows: dict[str, list[dict[str, str]]] = defaultdict(list)
+        for row in store.read("workloads").sort_by("workload_key").to_pylist():
+            self._rows[stand_in(row["workload_key"])].append(row)
+
+    def tasks(self, key: str, kind: str) -> list[str]:
+        """The tasks that fit. Those from a file for the same kind of target hide the others."""
+        rows = self._rows.get(stand_in(key), [])
+        same_kind = [row for row in rows if row["target_kind"] == kind]
+        return sorted({row["task_id"] for row in same_kind or rows})
+
+    def task_id(self, key: str, kind: str) -> str:
+        """Where records with this key belong."""
+        tasks = self.tasks(key, kind)
+        return tasks[0] if len(tasks) == 1 else stand_in(key)
+
+    def keys(self) -> dict[tuple[str, str], str]:
+        """A key that names only this task, for each task id and kind of target that has one."""
+        found: dict[tuple[str, str], str] = {}
+        for rows in self._rows.values():
+            for row in rows:
+                for kind in ("llvm", "cuda"):
+                    if self.tasks(row["workload_key"], kind) == [row["task_id"]]:
+                        found.setdefault((row["task_id"], kind), row["workload_key"])
+        return found
+
+    def ambiguous(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        """Those of `keys` that fit several tasks, with the tasks."""
+        return {
+            key: tasks
+            for key in sorted(keys)
+            for row in self._rows.get(stand_in(key), [])
+            if len(tasks := self.tasks(key, row["target_kind"])) > 1
+        }
+
+    def unsettled(self) -> set[str]:
+        """The task ids under which records may be that belong elsewhere."""
+        ids = set(self._rows)
+        for rows in self._rows.values():
+            if len(tasks := {row["task_id"] for row in rows}) > 1:
+                ids |= tasks
+        return ids
+
+    def homes(self, rows: pa.Table) -> pa.Array:
+        """For rows of programs or measurements, the task id that each should have instead.
+
+        It is null for those that are in their place.
+        """
+        key, keys = coded(rows["workload_key"])
+        target, targets = coded(rows["target" if "target" in rows.column_names else "target_kind"])
+        task, tasks = coded(rows["task_id"])
+        cases = np.ravel_multi_index(
+            (key + 1, target, task), (len(keys) + 1, len(targets) + 1, len(tasks) + 1)
+        )
+        _, examples, case = np.unique(cases, return_index=True, return_inverse=True)
+        homes: list[str | None] = []
+        for row in examples:
+            here = home = tasks[task[row]].as_py()
+            if key[row] >= 0:
+                kind = target_kind(targets[target[row]].as_py())
+                home = self.task_id(keys[key[row]].as_py(), kind)
+            homes.append(None if home == here else home)
+        return pa.array(homes, pa.string()).take(case)
+
+    def misplaced(self, rows: pa.Table) -> NDArray[np.bool_]:
+        return self.homes(rows).is_valid().to_numpy(zero_copy_only=False)
+
+
+def join(store: Store) -> int:
+    """Move imported rows to where their keys now lead, and say how many measurements moved.
+
+    The caller is `rearranging` the store. Rows are copied before any is dropped, so after a kill
+    the next call finishes the job.
+    """
+    workloads = Workloads(store)
+    programs, measurements = store.folders["programs"], store.folders["measurements"]
+    task_ids = sorted(workloads.unsettled() & programs.sizes().keys())
+    moved = 0
+    left: list[str] = []  # tasks that lose rows
+    still_measured: list[str] = []  # programs that would move, but were measured where they are
+    for records in read_records(store, task_ids, None, {}):
+        moving = workloads.misplaced(records.measurements)
+        leaving = workloads.misplaced(records.programs)
+        _copy(store, workloads, records, np.flatnonzero(leaving), np.flatnonzero(moving))
+        moved += int(moving.sum())
+        staying = np.unique(records.program_rows[~moving])
+        still_measured += records.programs["program_id"].take(staying[leaving[staying]]).to_pylist()
+        leaving[staying] = False
+        leaving[records.program_rows[moving]] = True
+        left += records.programs["task_id"].filter(leaving).cast(pa.string()).unique().to_pylist()
+
+    def is_dropped(rows: pa.Table) -> NDArray[np.bool_]:
+        return workloads.misplaced(rows) & (positions(rows["program_id"], still_measured) < 0)
+
+    _drop(measurements, left, workloads.misplaced)
+    _drop(programs, left, is_dropped)
+    return moved
+
+
+def _copy(
+    store: Store,
+    workloads: Workloads,
+    records: Records,
+    program_rows: NDArray[np.intp],
+    measurement_rows: NDArray[np.intp],
+) -> None:
+    programs = records.programs.take(program_rows)
+    store.add("programs", _under(programs, workloads.homes(programs)))
+
+    measurements = records.measurements.take(measurement_rows)
+    if measurements.num_rows:
+        # A program may have come with another key than its measurement, or with none.
+        moves = {name: measurements[name] for name in ("workload_key", "run_id")}
+        theirs = _with(records.programs.take(records.program_rows[measurement_rows]), **moves)
+        theirs = _under(theirs, workloads.homes(measurements))
+        store.add("programs", theirs)
+        moved = _with(measurements, task_id=theirs["task_id"], program_id=theirs["program_id"])
+        folder = store.folders["measurements"]
+        folder.add_missing(folder.schema.conform(moved))
+
+
+def _under(programs: pa.Table, task_ids: pa.Array) -> pa.Table:
+    ids = map(program_id, task_ids.to_pylist(), programs["steps"].to_pylist())
+    return _with(programs, task_id=task_ids, program_id=pa.array(list(ids), pa.string()))
+
+
+def _with(table: pa.Table, **columns: pa.Array) -> pa.Table:
+    return pa.table({name: columns.get(name, table[name]) for name in table.column_names})
+
+
+def _drop(
+    folder: Folder, task_ids: Sequence[str], is_dropped: Callable[[pa.Table], NDArray[np.bool_]]
+) -> None:
+    if not task_ids:
+        return
+    with turn(folder.path):
+        for shard in folder.shards():
+            if shard.groups_with(pa.array(task_ids)):
+                rewrite(folder, [shard], lambda rows: kept(rows, ~is_dropped(rows)))

@@ -1,0 +1,280 @@
+import gzip
+import json
+import pickle
+from collections import Counter
+
+import pytest
+import tvm_pickles as tvm
+from made_up import add_measured, add_run, add_tasks, files_of, rows_of, steps, tset
+
+from tensorset.api import import_
+from tensorset.api.export import export
+from tensorset.api.import_ import import_files
+from tensorset.api.merge import merge
+from tensorset.api.verify import verify
+from tensorset.errors import TensorSetError
+from tensorset.store import workloads
+from tensorset.store.coverage import unmeasured_programs
+from tensorset.store.ids import program_id
+from tensorset.store.selection import Selection, select_tasks
+from tensorset.store.store import Store
+
+DIGEST = "0123456789abcdef" * 2
+KEY = json.dumps([DIGEST, 8, 8])
+CPU = [8, 64, 64, 0, 0, 0, 0, 0]
+
+
+def line(number=0, costs=(0.5,), error=0, time=7, key=KEY, target="llvm -keys=cpu", fields=6):
+    task = [key, target, CPU, "", 2, []][:fields]
+    record = {"i": [task, [[], json.loads(steps(number))]], "r": [costs, error, 1.5, time]}
+    return json.dumps({**record, "v": f"v0.{fields}"}) + "\n"
+
+
+def task_file(size=8, key=KEY):
+    data = tvm.placeholder("data", [size])
+    double = tvm.compute("double", [size], lambda i: tvm.binary("Add", *[tvm.load(data, i)] * 2))
+    return tvm.task_file([tvm.task([data, double], key)], [3])
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "dataset")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / "in" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+def exported(store, **options):
+    result = export(store, output=store.path.parent / "out.json", format="ansor", **options)
+    return (store.path.parent / result.path).read_text().splitlines(keepends=True)
+
+
+def test_results_become_statuses_with_no_sentinel(store, write):
+    errors = [line(number, [1e10], number) for number in range(9)]
+    lines = [*errors, line(9, [1.0, 2.0, 6.0]), line(9, [4.0], time=8), line(10, [0])]
+    assert import_files(store, write("log", "".join(lines))).records == 12
+    rows = store.measurements().to_pylist()
+    assert [row["status"] for row in rows] == [
+        *("run_error", "invalid", "compile_error", "compile_error", "run_error", "wrong_result"),
+        *("compile_timeout", "run_timeout", "crashed", "ok", "ok"),
+    ]
+    assert [row["latency_s"] for row in rows] == [None] * 9 + [3.0, 4.0]
+    assert [row["costs_s"] for row in rows] == [None] * 9 + [[1.0, 2.0, 6.0], [4.0]]
+    assert store.programs().num_rows == 11
+    assert exported(store)[:-1] == lines[:-1]
+    assert json.loads(exported(store)[-1])["r"][:2] == [[0], 0]
+
+
+def test_every_version_comes_back(store, write):
+    lines = [line(fields, fields=fields) for fields in (2, 3, 5, 6)]
+    import_files(store, write("log", "".join([*lines, line(4, fields=4)])))
+    *same, padded = exported(store)
+    assert same == lines
+    assert json.loads(padded)["i"][0] == [KEY, "llvm -keys=cpu", CPU, "", 0]
+
+
+def test_importing_again_adds_only_what_is_new(store, write):
+    import_files(store, write("a", line(0) + line(1, [0])))
+    before = files_of(store.path)
+    again = import_files(store, write("renamed", line(0) + line(1, [0])))
+    assert (again.records, again.known_records) == (0, 2)
+    assert files_of(store.path) == before
+    assert import_files(store, write("grown", line(0) + line(0, time=8))).records == 1
+
+
+def test_machines_are_told_apart_by_target_or_by_name(store, write):
+    import_files(store, write("a", line() + line(target="llvm -model=e5")))
+    import_files(store, write("a", line()), machine="lab")
+    assert len(set(store.measurements()["machine_id"].to_pylist())) == 3
+    assert {"e5", "lab"} < set(store.machines()["model"].to_pylist())
+    assert store.programs().num_rows == 1
+
+
+def test_records_join_their_task_in_either_order_and_through_a_merge(tmp_path, write):
+    nested = json.dumps([DIGEST, [8], [8]])
+    log = write("log", line(0) + line(1, key=nested) + line(2, [0]) + line(key='["other"]'))
+    tasks = write("((net,[(1,3),(2,)]),llvm).task.pkl", task_file())
+    first, second, logs_only, tasks_only = (Store(tmp_path / name) for name in "abcd")
+    assert import_files(first, [log, tasks]).without_task == 1
+    assert import_files(second, log).without_task == 4
+    assert import_files(second, tasks).joined == 2
+    import_files(logs_only, log)
+    import_files(tasks_only, tasks)
+    merge(tasks_only, logs_only.path)
+    assert merge(tasks_only, logs_only.path).measurements == 0
+    assert rows_of(first) == rows_of(second) == rows_of(tasks_only)
+    assert verify(second).problems == verify(second).notes == []
+
+    (task,) = select_tasks(second, Selection(networks="net"))
+    assert second.networks().to_pylist() == [
+        {"network": "net:1x3,2,llvm", "task_id": task, "weight": 3}
+    ]
+    to_measure = unmeasured_programs(second, task, "llvm", [])["program_id"].to_pylist()
+    assert sorted(to_measure) == sorted(program_id(task, steps(number)) for number in range(3))
+
+
+@pytest.mark.parametrize("order", ["lab", "abl", "alb"])
+def test_a_key_that_fits_two_tasks_joins_neither(store, write, order):
+    paths = {
+        "l": write("log", line()),
+        "a": write("a.task.pkl", task_file(8)),
+        "b": write("b.task.pkl", task_file(9)),
+    }
+    results = [import_files(store, paths[name]) for name in order]
+    tasks = select_tasks(store)
+    assert results[-1].ambiguous_keys == {KEY: tasks}
+    for table in (store.measurements(), store.programs()):
+        assert table["task_id"].to_pylist() == [workloads.stand_in(KEY)]
+
+
+def test_our_measurements_stay_when_a_key_becomes_ambiguous(store, write):
+    import_files(store, [write("log", line()), write("a.task.pkl", task_file(8))])
+    (task,) = select_tasks(store)
+    add_measured(store, add_run(store), task, [2.0])
+    import_files(store, write("b.task.pkl", task_file(9)))
+    assert store.read("measurements", ["latency_s"], {"task_id": task}).to_pylist() == [
+        {"latency_s": 2.0}
+    ]
+    assert store.measurements().num_rows == 2
+    assert verify(store).problems == []
+
+
+def test_a_join_that_was_cut_short_is_finished_by_the_next_import(store, write, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    import_files(store, write("log", line()))
+    tasks = write("a.task.pkl", task_file())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(workloads, "_drop", interrupt)
+        import_files(store, tasks)
+    with pytest.raises(TensorSetError, match="has not finished"):
+        exported(store)
+    assert "not yet joined" in verify(store).notes[0]
+    import_files(store, tasks)
+    assert exported(store) == [line()]
+
+
+def test_a_bad_line_costs_only_itself(store, write):
+    fork = line(1).replace('"SP"', '"PPT"')
+    lines = [line(0), fork, "# note\n", line(2)[:90] + line(3), line(4, [-1]), "\0\0\n", line(5)]
+    path = write("log", "".join(lines) + line(6)[:-9])
+    result = tset("import", path, "-d", store.path, "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["records"], report["skipped"]) == (0, 3, 5)
+    assert [p.split(": ")[0] for p in report["problems"]] == [
+        f"{path}:{n}" for n in (2, 4, 5, 6, 8)
+    ]
+    assert f"{path}:2: unknown step 'PPT'" in result.stderr
+    assert exported(store) == [line(0), line(3), line(5)]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: b"".join(part.encode("utf-8-sig") for part in text.splitlines(True)),
+        lambda text: text.replace("\n", " \n\n \t\n a comment\n").encode(),
+        lambda text: f"  {text.rstrip()}".encode(),
+        lambda text: text.replace(", ", ",").replace("],1]", "],true]").encode(),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_a_log_as_people_save_it_reads_like_a_clean_one(store, write, saved):
+    text = line(0, key='["f"]') + line(1, key='["f"]')
+    assert import_files(store, write("log", saved(text))).skipped == 0
+    assert "".join(exported(store)) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.log", '{"input": ["llvm", "conv2d", [], {}], "config": {}}\n', "AutoTVM"),
+        ("a.log", '{"i": ["llvm", "conv2d", [], {}], "r": [[1], 0, 1, 1], "v": 0.1}\n', "AutoTVM"),
+        ("a.json", '[0,[[[["GetBlock"]]]]]\n', "MetaSchedule"),
+        ("a.json", '["696","hz8AAA"]\n', "MetaSchedule"),
+        ("a.relay.pkl", pickle.dumps(("graph", 1, [])), "Relay"),
+        ("a.json", line().encode("utf-16"), "UTF-16"),
+        ("a.zip", b"PK\x03\x04" + line().encode(), "archive"),
+        ("a.txt", "notes\n", "neither"),
+    ],
+    ids=range(8),
+)
+def test_other_formats_are_refused_by_name_but_passed_over_in_a_folder(
+    store, write, name, content, cause
+):
+    path = write(name, content)
+    with pytest.raises(TensorSetError, match=cause):
+        import_files(store, path)
+    assert not store.path.exists()
+    write("good.json", line())
+    result = import_files(store, path.parent)
+    assert (result.records, result.refused) == (1, [])
+    assert cause in result.ignored[0]
+
+
+def test_a_damaged_file_fails_the_command_and_costs_no_other(store, write):
+    write("a.task.pkl", task_file()[:-40])
+    result = tset("import", write("log", line()).parent, "-d", store.path)
+    assert result.exit_code == 1
+    assert "a.task.pkl" in result.stderr
+    assert store.measurements().num_rows == 1
+
+
+def test_empty_files_are_reported(store, write):
+    paths = [write("log", "# nothing yet\n"), write("a.task.pkl", pickle.dumps(([], [])))]
+    assert [" is empty" in text for text in import_files(store, paths).ignored] == [True, True]
+
+
+def test_workers_give_the_same_rows(tmp_path, write, monkeypatch):
+    logs = [write(f"{n}.json", "".join(line(n + k) for k in range(9)) + "bad\n") for n in (0, 20)]
+    alone, shared = Store(tmp_path / "a"), Store(tmp_path / "b")
+    expected = import_files(alone, logs)
+    monkeypatch.setattr(import_, "_WORKERS_FROM_BYTES", 0)
+    monkeypatch.setattr(import_, "PIECE_CHARACTERS", 1)
+    assert import_files(shared, logs) == expected
+    assert rows_of(alone) == rows_of(shared)
+
+
+def test_our_records_leave_with_their_label_and_their_task(store):
+    (task,) = add_tasks(store, 1)
+    add_measured(store, add_run(store), task, [0.25, "run_timeout"])
+    good, failed = map(json.loads, exported(store))
+    assert good["i"][0][1:] == ["llvm", [2, 64, 64, 0, 0, 0, 0, 0], "", 2, []]
+    assert (good["r"][:2], failed["r"][:2]) == ([[0.25], 0], [[1e10], 7])
+    defined = json.loads((store.path.parent / "out.json.tasks").read_text())
+    assert defined["workload_key"] == good["i"][0][0]
+
+
+def test_remeasured_programs_leave_with_their_key_and_no_cost_of_zero(store, write):
+    import_files(store, [write("log", line(0, [0]) + line(1, [0])), write("a.pkl", task_file())])
+    assert len(exported(store)) == 2
+    add_measured(store, add_run(store), *select_tasks(store), [0.25])
+    (record,) = map(json.loads, exported(store))
+    assert (record["i"][0][0], record["r"][0]) == (KEY, [0.25])
+
+
+def test_real_files_import_whole_and_the_logs_come_back(store, shared):
+    logs, task_files = shared / "logs/ansor", shared / "logs/tenset_tasks"
+    assert (import_files(store, logs).records, import_files(store, task_files).joined) == (4752, 19)
+    texts = [text for path in logs.iterdir() for text in path.read_text().splitlines()]
+    original = Counter(json.dumps(json.loads(text)) for text in texts if text[0] != "#")
+    assert Counter(json.dumps(json.loads(text)) for text in exported(store)) == original
+
+    summary = json.loads((task_files / "summary.json").read_text())
+    keys = {task["workload_key"] for file in summary.values() for task in file["tasks"]}
+    assert set(store.read("workloads")["workload_key"].to_pylist()) == keys
+    weights = sum(file["weight_sum"] for file in summary.values())
+    assert sum(store.networks()["weight"].to_pylist()) == weights
+    assert 115_806_208 in store.tasks()["flops"].to_pylist()
+    assert verify(store).problems == []
