@@ -66,13 +66,23 @@ def register(log: str | Path) -> list[str]:
             for stage in definition["stages"]:
                 stages.append(_tensor(stage, stages))
             arguments = [stages[n] for n in definition["inputs"] + definition["outputs"]]
-            order = [op.name for op in auto_scheduler.ComputeDAG(arguments).ops]
-            if order == [stage.op.name for stage in stages]:
+            obstacle = _obstacle(stages, arguments)
+            if obstacle:
+                warnings.warn(f"left out {key}: {obstacle}", stacklevel=2)
+            else:
                 auto_scheduler.workload_registry.register_workload_tensors(key, arguments)
                 keys.append(key)
-            else:  # its steps would apply to the wrong stages
-                warnings.warn(f"left out {key}: TVM orders its stages differently", stacklevel=2)
     return keys
+
+
+def _obstacle(stages: list[Any], arguments: list[Any]) -> str:
+    """Why TVM would compute something else. Only a task with several outputs can have a reason."""
+    read = {source.name for stage in stages for source in stage.op.input_tensors}
+    if any(tensor.name in read and isinstance(tensor.op, te.ComputeOp) for tensor in arguments):
+        return "one of its outputs is read by a stage, and TVM would compute only that part of it"
+    if [op.name for op in auto_scheduler.ComputeDAG(arguments).ops] != [s.name for s in stages]:
+        return "TVM numbers its stages differently, so its steps would not fit"
+    return ""
 
 
 def _tensor(stage: dict[str, Any], earlier: list[Any]) -> Any:
@@ -121,7 +131,10 @@ class _Builder:
         if kind == "test":
             return (tir.GE if args[0] == ">=" else tir.EQ)(self.index(args[1]), _number(0))
         if kind == "cast":
-            return self.expr(args[1]).astype(args[0])
+            value = self.expr(args[1])
+            if args[0] == "bool":
+                return tir.NE(value, tir.const(0, value.dtype))
+            return value.astype(args[0])
         operands = [self.expr(arg) for arg in args]
         if kind in ("/", "//", "%") and operands[0].dtype != "float32":
             return _unless_zero(_NODES[kind], *operands)

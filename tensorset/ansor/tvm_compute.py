@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from tensorset.ansor.tvm_graph import Node
+from tensorset.ansor.tvm_limits import Budget
 from tensorset.ansor.tvm_operations import (
     BINARY,
     Value,
@@ -23,9 +24,7 @@ from tensorset.ir.index import Index, Var, constant
 from tensorset.ir.scalars import identity
 from tensorset.tasks.task import Task
 
-MAX_NODES = 20_000  # of a task, a shared one counted at each use; Winograd has about 1,000
-MAX_NESTING = 200  # from an output down to an input; Winograd has about 60
-MAX_WINDOWS = 10_000  # along an axis of an adaptive pool
+_MOST_WINDOWS = 1000  # of an adaptive pool's axis that are looked at one by one
 
 _REDUCERS = {"tir.Add": "sum", "tir.Mul": "prod", "tir.Max": "max", "tir.Min": "min"}
 _GENERIC_TAGS = ("elemwise", "broadcast", "injective", "comm_reduce")
@@ -97,21 +96,13 @@ class _Reader:
         self.tensors: dict[int, Tensor] = {}  # by the number of the operation's node
         self.reads: Reads = {}  # as TVM sees them, before any simplifying
         self.labels: dict[Tensor, str] = {}
-        self.visited = self.depth = 0
-
-    def count(self, nodes: int = 1) -> None:
-        self.visited += nodes
-        if self.visited > MAX_NODES or self.depth > MAX_NESTING:
-            raise FormulaError(
-                f"it is past the limits of {MAX_NODES:,} nodes and {MAX_NESTING} levels of nesting"
-            )
+        self.budget = Budget()
 
     def tensor(self, node: Node) -> Tensor:
         operation = node["op"]
         if operation.number not in self.tensors:
-            self.depth += 2
             sizes = node["shape"].items
-            self.count(1 + len(sizes))
+            self.budget.enter(1 + len(sizes))
             shape = tuple(map(_size, sizes))
             name, dtype = operation.literal("name"), supported_type(node)
             stage = _Stage(self)
@@ -124,7 +115,7 @@ class _Reader:
             else:
                 raise unsupported(operation.kind)
             self.tensors[operation.number], self.reads[tensor] = tensor, list(stage.reads)
-            self.depth -= 2
+            self.budget.leave(tensor)
         return self.tensors[operation.number]
 
 
@@ -163,6 +154,7 @@ class _Stage:
             value = ir.op("if", inside, value, ir.const(identity(reducer, dtype), dtype))
         else:
             value = self.expr(body)
+        self.reader.budget.keep(value)
         hints = operation["attrs"].entries
         marked = hints.get("auto_scheduler_simplify_const_tensor_indices")
         names = [name.text for name in marked.items] if marked else []
@@ -212,10 +204,9 @@ class _Stage:
         return value
 
     def value(self, node: Node) -> Value:
-        self.reader.depth += 1
-        self.reader.count()
+        self.reader.budget.enter()
         value = self.convert(node)
-        self.reader.depth -= 1
+        self.reader.budget.leave(value)
         return value
 
     def convert(self, node: Node) -> Value:
@@ -270,7 +261,7 @@ def _extremes(extent: Index) -> tuple[int, int]:
     if not extent.terms:
         return extent.const, extent.const
     axis, *others = set(extent.leaves())
-    if others or axis.hi >= MAX_WINDOWS:
+    if others or axis.hi >= _MOST_WINDOWS:
         return extent.lo, extent.hi
     sizes = [_at(extent, position) for position in range(axis.hi + 1)]
     return min(sizes), max(sizes)

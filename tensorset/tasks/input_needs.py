@@ -15,6 +15,7 @@ _CURVED = 1.5  # the typical size of argument at which exp, tanh and erf are nei
 _LARGEST = 2.0**24  # the typical size allowed to any stage, so that none overflows
 _SMALLEST_LIMIT = 2.0**-20  # of an input, so that no product of a few is a denormal
 _SUMMED_BITS = 4  # odd numbers up to 7: 340,000 products of them add up exactly
+_SIZE_KEEPING = ("+", "-", "min", "max", "abs", "select", "if", "floor", "ceil", "round", "cast")
 
 
 @dataclass
@@ -222,9 +223,7 @@ class _Scales:
                 self.shrink(a, wanted * wanted)
             case Op("pow", (a, b)) if (power := _constant(b) or 0) >= 1:
                 self.shrink(a, wanted ** (1 / power))
-            case Op(
-                "+" | "-" | "min" | "max" | "abs" | "select" | "if" | "floor" | "ceil" | "round"
-            ):
+            case Op(name, dtype=dtype) if name in _SIZE_KEEPING and dtype != "bool":
                 for operand in _operands(node):
                     self.shrink(operand, wanted)
 
@@ -269,6 +268,9 @@ class _Scales:
                 return _Size(a / b if b else a, a_sided and b_sided)
             case "+" | "-":
                 return _Size(math.hypot(a, b), (a_sided and a > b) or (b_sided and b > a))
+            case "min" | "max" if _constant(last):
+                clips = ((_constant(last) or 0) > 0) == (name == "min")
+                return _Size(min(a, b) if clips and b else max(a, b), a_sided or not clips)
             case "sqrt":
                 return _Size(math.sqrt(a), True)
             case "pow":

@@ -95,15 +95,22 @@ def apply(name: str, args: Sequence[Estimate], dtype: str) -> Estimate:
     certain = all(arg.error is None for arg in args)
     if dtype != "float32":
         return Estimate(value, None if certain else _discrete_error(name, args))
-    if certain and (grid := _exact_grid(name, args, value)):
+    stepped = name in ("floor", "ceil", "round")
+    grid = _whole_grid(value, args[0]) if stepped else _exact_grid(name, args, value)
+    if certain and grid:
         return Estimate(value, None, grid)
-    if name in ("floor", "ceil", "round"):
+    if stepped:
         error = _stepped_error(function, args[0])
     else:
-        error = _float_error(name, value, *args)
+        error = _float_error(name, value, args, rounds=not grid)
     if not (error.max() < np.inf and np.abs(value).max() < FLOAT32_MAX / 2):
         error = _settled(name, args, value, error)
-    return Estimate(value, _filled(error, value))
+    return Estimate(value, _filled(error, value), grid or NO_GRID)
+
+
+def _whole_grid(value: Array, operand: Estimate) -> Grid:
+    grid = Grid(1.0, float(np.abs(value).max() + operand.slack.max()) + 1)
+    return grid if grid.exact else NO_GRID
 
 
 def _filled(error: Array, value: Array) -> Array:
@@ -117,29 +124,29 @@ def _either(a: Grid, b: Grid) -> Grid:
 
 
 def _exact_grid(name: str, args: Sequence[Estimate], value: Array) -> Grid | None:
-    """The grid of a result that is not rounded, given operands that have no error."""
+    """The grid of a result that is not rounded, or None if it may be."""
     a, b = args[0].grid, args[-1].grid
     match name:
         case "abs":
             return a
         case "min" | "max":
             return _either(a, b) if min(a.step, b.step) or not np.isnan(value).any() else None
-        case "floor" | "ceil" | "round":
-            return Grid(1.0, a.limit + 1) if a.step else NO_GRID
         case "+" | "-":
             grid = Grid(min(a.step, b.step), a.limit + b.limit)
         case "*":
             grid = product_grid([a, b])
-        case "/" if b.step == b.limit and args[1].value.all():  # by a power of two
+        case "/" if (
+            b.step == b.limit and args[1].error is None and args[1].value.all()
+        ):  # by a power of two
             grid = product_grid([a, Grid(1 / b.step, 1 / b.step)])
         case _:
             return None
     return grid if grid.exact else None
 
 
-def _float_error(name: str, value: Array, a: Estimate, b: Estimate | None = None) -> Array:
-    x, dx, size = a.value, a.slack, np.abs(value)
-    y, dy = (b or a).value, (b or a).slack
+def _float_error(name: str, value: Array, args: Sequence[Estimate], rounds: bool) -> Array:
+    x, dx, y, dy = args[0].value, args[0].slack, args[-1].value, args[-1].slack
+    size = np.abs(value)
     match name:
         case "abs":
             return dx
@@ -163,7 +170,8 @@ def _float_error(name: str, value: Array, a: Estimate, b: Estimate | None = None
             carried, relative = dx * 1.13 + _NEAR_ZERO, _FUNCTION  # erf's steepest slope
         case _:  # sin and cos, whose reduction of the argument rounds too
             carried, relative = dx + np.abs(x) * ROUNDING + _NEAR_ZERO, _FUNCTION
-    return carried * (1.001 + relative) + (size * relative + TINY)
+    carried = carried * (1.001 + relative)
+    return carried + (size * relative + TINY) if rounds else carried
 
 
 def _power_error(value: Array, x: Array, dx: Array, y: Array, dy: Array) -> Array:
@@ -187,8 +195,25 @@ def _settled(name: str, args: Sequence[Estimate], value: Array, error: Array) ->
         firm = firm & (arg.slack < np.where(finite, sure, np.inf))
     if name in ("min", "max"):
         firm = firm & ~np.isnan(value)
+    if name in ("+", "-", "*"):
+        error = np.where(_pinned(name, args, value), 0, error)
     in_range = np.abs(value) + error < FLOAT32_MAX * 1.000001
     return np.where(in_range, error, np.where(~np.isfinite(value) & inherited & firm, 0, np.inf))
+
+
+def _pinned(name: str, args: Sequence[Estimate], value: Array) -> Array:
+    """Where a huge result is the same in every kernel, as with masks made of the lowest float."""
+    exact = _FUNCTIONS[name](*(arg.value.astype(np.float64) for arg in args))
+    carried = _float_error(name, value, args, rounds=False)
+    ends = [exact - carried, exact + carried]
+    if name != "*":  # a product may reach an addition unrounded
+        ends = [end.astype(np.float32) for end in ends]
+    return (
+        (np.abs(value) > FLOAT32_MAX / 2)
+        & np.isfinite(value)
+        & (ends[0] == value)
+        & (ends[1] == value)
+    )
 
 
 def _stepped_error(function: Callable[[Array], Array], a: Estimate) -> Array:

@@ -154,7 +154,7 @@ class _Sum:
         total = reduce(_Part.joined, parts)
         if self.dtype != "float32":
             return Estimate(total.value, np.where(total.carried == 0, 0, inf).astype(np.float32))
-        if Grid(total.step, float(np.max(total.size))).exact:
+        if not np.any(total.carried) and Grid(total.step, float(np.max(total.size))).exact:
             return Estimate(total.value)
         # Each of a kernel's roundings is of a number no larger than the size, in whatever order.
         roundings = self.terms + len(self.evaluators) - 1
