@@ -5,6 +5,7 @@ An axis of extent 1 is index 0 in our formulas, so it counts as read wherever it
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import lru_cache
 
 from tensorset.ir import expr as ir
@@ -67,6 +68,16 @@ def consumers(schedule: Schedule, number: int) -> list[int]:
             else:
                 found.append(n)
     return found
+
+
+def inlined_copies(schedule: Schedule, number: int) -> int:
+    """How many times the stage's formula would be written out if it were inlined."""
+    copies: Counter[Tensor] = Counter()
+    for stage in reversed(schedule.stages[number + 1 :]):
+        each = copies[stage.tensor] if stage.place == "inlined" else 1
+        for source, loads in reads(stage.formula).items():
+            copies[source] += each * len(loads)
+    return copies[schedule.stages[number].tensor]
 
 
 def elementwise_consumer(schedule: Schedule, number: int) -> int | None:

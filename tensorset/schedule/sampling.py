@@ -70,7 +70,7 @@ class _Stream:
         self.random = Random()
         self.random.seed(f"{seed}:{task.id}", version=2)
         self.seen: set[Hashable] = set()
-        self.tried: set[Steps] = set()  # the mutations that have been replayed
+        self.tried: set[Steps] = set()  # all that have been replayed
         self.parents: list[tuple[Steps, Choices]] = []  # programs with mutations left to try
 
     def __iter__(self) -> Iterator[tuple[Sampled, Hashable]]:
@@ -100,7 +100,10 @@ class _Stream:
                 candidate = None
                 wasted += REPLAY_COST
             choices.finish()
-            if candidate and (identity := self.if_new(candidate)):
+            if candidate is None:
+                continue
+            self.tried.add(candidate.steps)
+            if identity := self.if_new(candidate):
                 wasted = 0
                 yield Sampled(candidate.steps, "random"), identity
 

@@ -12,10 +12,9 @@ from functools import cached_property
 from math import prod
 
 from tensorset.schedule import access
-from tensorset.schedule.dataflow import dataflow
 from tensorset.schedule.hardware import Hardware
 from tensorset.schedule.locations import host_of, is_movable, locations
-from tensorset.schedule.state import Annotation, Schedule, ScheduleError, Stage, initial_schedule
+from tensorset.schedule.state import Annotation, Schedule, Stage, initial_schedule
 from tensorset.schedule.steps import (
     Annotate,
     CacheRead,
@@ -36,6 +35,7 @@ CPU_TILING = "SSRSRS"  # levels of spatial and reduce loops, outermost first
 GPU_TILING = "SSSRRSRS"
 TASKS_PER_CORE = 16  # this much parallelism is enough
 MAX_SKETCHES = 1024  # each reduction can triple their number
+MAX_COPIES = 256  # of an inlined stage: a chain of stages can double their number at each
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ def _cpu_rules(sketch: Sketch, number: int, hardware: Hardware) -> Iterator[Prog
     stage = sketch.schedule.stages[number]
     if stage.formula is None:
         yield sketch, number - 1
-    elif _can_inline(sketch, stage) and access.is_strictly_inlinable(stage.formula):
+    elif _can_inline(sketch.schedule, number) and access.is_strictly_inlinable(stage.formula):
         yield sketch.then(ComputeInline(number)), number - 1
     elif stage.formula.unrolled:
         yield _unroll_constant_axes(sketch, number), number - 1
@@ -127,7 +127,7 @@ def _gpu_rules(sketch: Sketch, number: int, hardware: Hardware) -> Iterator[Prog
         yield _share(sketch, number, fetchers), number
     elif stage.formula is None:
         yield sketch, number - 1
-    elif _can_inline(sketch, stage):
+    elif _can_inline(sketch.schedule, number):
         yield sketch.then(_attach_or_inline(sketch.schedule, number)), number - 1
     elif stage.formula.unrolled:
         yield _unroll_constant_axes(sketch, number), number - 1
@@ -159,25 +159,18 @@ def _tiling_rules(sketch: Sketch, number: int, hardware: Hardware) -> Iterator[P
 
 def _untiled_rules(sketch: Sketch, number: int, hardware: Hardware) -> Iterator[Progress]:
     stage = sketch.schedule.stages[number]
-    if stage.formula and _can_inline(sketch, stage):
-        inlined = sketch.then(ComputeInline(number))
-        if _has_dataflow(inlined.schedule):
-            sketch = inlined
+    if stage.formula and _can_inline(sketch.schedule, number):
+        sketch = sketch.then(ComputeInline(number))
     elif hardware.gpu and _sizes(stage)[1] > hardware.warp:
         yield _reduce_across_threads(sketch, number, hardware.warp), number - 1
     yield sketch, number - 1
 
 
-def _has_dataflow(schedule: Schedule) -> bool:
-    try:
-        dataflow(schedule)
-    except ScheduleError:
+def _can_inline(schedule: Schedule, number: int) -> bool:
+    stage = schedule.stages[number]
+    if access.reduces(stage) or stage.tensor in schedule.task.outputs:
         return False
-    return True
-
-
-def _can_inline(sketch: Sketch, stage: Stage) -> bool:
-    return not access.reduces(stage) and stage.tensor not in sketch.schedule.task.outputs
+    return access.inlined_copies(schedule, number) <= MAX_COPIES
 
 
 def _just_cached(sketch: Sketch, number: int) -> bool:
