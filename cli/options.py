@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +86,22 @@ def selection_options(command: Command) -> Command:
     )(with_selection)
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def _open(dataset: str) -> Store:
+    import pyarrow as pa
+
     from tensorset.store.store import Store
 
+    # For its first array pyarrow imports pandas if it can, which doubles a short command's time.
+    # Once that has failed it does not try again until pandas is really asked for.
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(finder)
     return Store(dataset)

@@ -37,6 +37,17 @@ print(sorted({"numpy", "pyarrow", "llvmlite", "onnx", "rich", "tqdm"} & set(sys.
     assert text.count("--dataset DIR") == text.count("--json ") == len(COMMANDS)
 
 
+def test_a_command_does_without_pandas_and_leaves_it_usable(tmp_path):
+    add_tasks(Store(tmp_path), 1)
+    code = """
+import sys, pyarrow
+from tensorset.cli.main import tset
+tset(["status", "-d", sys.argv[1]], standalone_mode=False)
+print("pandas" in sys.modules, pyarrow.table({"a": [1]}).to_pandas().shape)
+"""
+    assert python(code, tmp_path).communicate()[0].endswith("False (1, 1)\n")
+
+
 @pytest.mark.parametrize(
     ("error", "status", "text"),
     [
