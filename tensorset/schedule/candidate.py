@@ -55,6 +55,8 @@ def fingerprint(candidate: Candidate) -> Hashable:
             position = stages[host].position_now(stage.place.loop)
         guests.setdefault(host, {}).setdefault(position, []).append(stage)
 
+    labels = _labels(candidate.schedule)
+
     def visit(stage: Stage) -> None:
         digits = _digits(stage, candidate.nests[stage.tensor].extents)
         inside = guests.get(stage.tensor, {})
@@ -72,11 +74,21 @@ def fingerprint(candidate: Candidate) -> Hashable:
                 depth += 1
             for guest in inside.get(position, ()):
                 visit(guest)
-        tokens.append((stage.name, depth))
+        tokens.append((labels[stage.tensor], depth))
 
     for stage in guests[None][0]:
         visit(stage)
     return tuple(tokens)
+
+
+def _labels(schedule: Schedule) -> dict[Tensor, tuple[int, bool]]:
+    """Names may repeat, so each stage goes by how many of the task's own tensors precede it."""
+    labels, count = {}, 0
+    for stage in schedule.stages:
+        own = stage.tensor is schedule.task.tensors[count]
+        labels[stage.tensor] = count, own
+        count = min(count + own, len(schedule.task.tensors) - 1)
+    return labels
 
 
 def _digits(stage: Stage, extents: dict[Loop, int]) -> dict[Loop, _Digits]:

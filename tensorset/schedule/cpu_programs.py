@@ -11,7 +11,7 @@ from tensorset.schedule.choices import Choices
 from tensorset.schedule.hardware import Hardware
 from tensorset.schedule.locations import Location, candidates, locations
 from tensorset.schedule.sketches import TASKS_PER_CORE, Sketch
-from tensorset.schedule.state import Annotation, Loop, Stage
+from tensorset.schedule.state import Annotation, Loop, ScheduleError, Stage
 from tensorset.schedule.steps import (
     Annotate,
     ComputeAt,
@@ -27,7 +27,7 @@ from tensorset.schedule.tiles import draw_lengths
 MAX_LANES = 16
 
 
-def draw_cpu_program(choices: Choices, sketch: Sketch, hardware: Hardware) -> Candidate | None:
+def draw_cpu_program(choices: Choices, sketch: Sketch, hardware: Hardware) -> Candidate:
     steps = list(sketch.steps)
     for hole in sketch.holes:
         split = steps[hole]
@@ -48,8 +48,6 @@ def draw_cpu_program(choices: Choices, sketch: Sketch, hardware: Hardware) -> Ca
         extents = nests[stage.tensor].extents
         hosting = {position for host, position in taken if host == number}
         outer = 0 if number in attached else _parallel_loops(stage, extents, hosting, hardware)
-        if outer is None:
-            return None
         parallel += _fused(number, range(outer), Annotation.PARALLEL)
         if reduces(stage):
             unroll.append(choices.pick(unroll_pragmas(number, hardware)))
@@ -86,19 +84,16 @@ def _locate(choices: Choices, sketch: Sketch, attached: dict[int, Location]) -> 
 
 def _parallel_loops(
     stage: Stage, extents: dict[Loop, int], hosting: Container[int], hardware: Hardware
-) -> int | None:
-    """How many outer loops to run in parallel.
-
-    None if there is nothing to share out above an attached stage: Ansor then makes that stage
-    parallel too, and discards the program for having two parallel loops.
-    """
+) -> int:
+    """How many outer loops to run in parallel."""
     count, degree = 0, 1
     for position, loop in enumerate(stage.loops):
         usable = not loop.reduces and loop not in stage.annotations
         if usable:
             count, degree = count + 1, degree * extents[loop]
         if position in hosting and degree == 1:
-            return None
+            # Ansor makes the attached stage parallel too, then discards the program for it.
+            raise ScheduleError(f"{stage.name} has nothing to share out above an attached stage")
         if not usable or position in hosting or degree > hardware.cores * TASKS_PER_CORE:
             break
     return count

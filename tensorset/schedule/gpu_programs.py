@@ -33,6 +33,7 @@ THREAD_LENGTH = 1  # which of a tile's lengths counts threads
 
 
 def draw_gpu_program(choices: Choices, sketch: Sketch, hardware: Hardware) -> Candidate | None:
+    """None if the tile sizes alone show that it cannot fit; any other fault is a ScheduleError."""
     steps = list(sketch.steps)
     for number, splits in sketch.splits.items():
         holes = {n: split for n, split in splits.items() if n in sketch.holes}

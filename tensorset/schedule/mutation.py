@@ -18,6 +18,7 @@ from tensorset.schedule.hardware import Hardware
 from tensorset.schedule.locations import candidates, is_movable, locations
 from tensorset.schedule.state import Annotation, ScheduleError
 from tensorset.schedule.steps import (
+    MAX_LENGTH,
     Annotate,
     CacheRead,
     CacheWrite,
@@ -63,7 +64,7 @@ def _change_tile(choices: Choices, task: Task, hardware: Hardware, steps: Steps)
     splits = [
         (n, step)
         for n, step in enumerate(steps)
-        if isinstance(step, Split) and step.extent > 1
+        if isinstance(step, Split) and 1 < step.extent <= MAX_LENGTH
         if 0 < len(step.lengths) < MAX_LEVELS and step.lengths[-1] <= MAX_INNERMOST
         if min(step.lengths) > 0
     ]

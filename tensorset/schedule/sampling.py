@@ -95,7 +95,7 @@ class _Stream:
         while not choices.exhausted and wasted < PATIENCE:
             try:
                 candidate = draw(choices, choices.pick(options), self.hardware)
-                wasted += REPLAY_COST if candidate or not self.hardware.gpu else 1
+                wasted += REPLAY_COST if candidate else 1
             except ScheduleError:
                 candidate = None
                 wasted += REPLAY_COST

@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -98,6 +99,13 @@ def test_what_counts_as_the_same_program(first, second, same):
     task = matmul_relu(8, 8, 8)
     a, b = (fingerprint(checked(task, CPU, parse_steps(records))) for records in (first, second))
     assert (a == b) == same
+
+
+def test_names_change_nothing():
+    task = softmax(2, 3)
+    alike = Task.from_definition(re.sub(r'(?<="names":\[")\w+', "s", task.definition))
+    assert alike.id == task.id and {tensor.name for tensor in alike.tensors} == {"s"}
+    assert sample_programs(alike, CPU, 100) == sample_programs(task, CPU, 100)
 
 
 def test_a_small_gpu_space_ends_with_every_block_size():
@@ -213,7 +221,7 @@ def test_mutation_reaches_inlining_and_other_parallel_loops():
 
 def test_mutation_reaches_fetch_vectors():
     def fetch_lanes(steps):
-        pairs = zip(steps, steps[1:])
+        pairs = pairwise(steps)
         return {a.lengths[0] for a, b in pairs if type(a) is Split and b == Annotate(a.stage, 1, 2)}
 
     reached = set()
