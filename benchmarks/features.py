@@ -16,22 +16,24 @@ import pyarrow as pa
 from tensorset.ansor.task_files import ImportedTask, read_task_file
 from tensorset.export.features.columns import FeatureColumns
 from tensorset.store.ids import program_id, steps_text
+from tensorset.store.store import Store
 
 
-def compare(options: argparse.Namespace, workload: str, kind: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        script = Path(__file__).with_name("features_ansor.py")
-        arguments = [options.peers, workload, kind, str(options.programs), folder]
-        subprocess.run([options.python, "-B", script, *arguments], check=True)
-        theirs = json.loads(Path(folder, "result.json").read_text())
-        (entry,) = read_task_file(Path(folder, "task.pkl"))
+def compare(options: argparse.Namespace, workload: str, kind: str, folder: str) -> str:
+    script = Path(__file__).with_name("features_ansor.py")
+    arguments = [options.peers, workload, kind, str(options.programs), folder]
+    subprocess.run([options.python, "-B", script, *arguments], check=True)
+    theirs = json.loads(Path(folder, "result.json").read_text())
+    (entry,) = read_task_file(Path(folder, "task.pkl"))
     assert isinstance(entry, ImportedTask), entry
     task, steps = entry.task, list(map(steps_text, theirs["steps"]))
     ids = [program_id(task.id, text) for text in steps]
     table = pa.table({"task_id": [task.id] * len(steps), "program_id": ids, "steps": steps})
+    store = Store(Path(folder, "dataset"))
+    store.add("tasks", [task.to_row()])
 
     began = time.perf_counter()
-    columns = FeatureColumns({task.id: task.definition})
+    columns = FeatureColumns(store)
     count = sum(piece.num_rows for piece in columns.added_to([table]))
     seconds = time.perf_counter() - began
     return (
@@ -52,7 +54,8 @@ def main() -> None:
     options = parser.parse_args()
     for kind in options.target:
         for workload in options.workload:
-            print(compare(options, workload, kind), flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                print(compare(options, workload, kind, folder), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 import json
+import random
 
 import numpy as np
 import pytest
+from random_formulas import random_task
 from tvm_features import agreement, shares
 
 from tensorset.export.features.names import FEATURE_NAMES, SLOT_NAMES
@@ -9,6 +11,8 @@ from tensorset.export.features.rows import features
 from tensorset.export.features.sequence import STEP_KINDS, step_sequence
 from tensorset.ir import expr as ir
 from tensorset.ir.compute import compute, placeholder, reduce_axis, sum_over
+from tensorset.schedule.hardware import Hardware
+from tensorset.schedule.sampling import sample_programs
 from tensorset.schedule.steps import STEP_TYPES, parse_steps, replay
 from tensorset.tasks.task import Task
 
@@ -100,6 +104,20 @@ def test_several_reads_of_a_buffer_share_a_slot_and_a_lookup_may_reach_a_whole_a
     assert sizes == [0, 0, 3 * 4, 24 * 4, 900 * 4]
 
 
+def test_an_inlined_axis_of_one_keeps_the_index_that_it_is_read_with():
+    data = placeholder("data", (1,))
+    twice = compute("twice", (1,), lambda i: data[i] + data[i])
+    padded = compute("padded", (7,), lambda i: ir.op("if", ir.same(i, 3), twice[i - 3], 0.0))
+    (row,) = raw_rows(padded, [["CI", 1]])
+    assert pick(row, "B0.unique_bytes", "B1.unique_bytes") == [28, 28]
+
+
+def test_a_tensor_without_axes_has_stride_one():
+    scale = placeholder("scale", ())
+    (row,) = raw_rows(compute("filled", (64,), lambda i: scale[()]), [])
+    assert pick(row, "B0.acc_type.kRead", "B0.stride", "B0.lines") == [1, 1, 4]
+
+
 def test_only_five_buffers_are_kept():
     inputs = [placeholder(f"x{n}", (8,)) for n in range(7)]
     (row,) = raw_rows(compute("total", (8,), lambda i: sum(x[i] for x in inputs)), [])
@@ -142,3 +160,17 @@ def test_steps_as_numbers():
     ]
     assert step_sequence(()).shape == (0, 48)
     assert sorted(STEP_KINDS) == sorted(STEP_TYPES)
+
+
+@pytest.mark.parametrize("hardware", [Hardware.cpu(8), Hardware.cuda()], ids=["llvm", "cuda"])
+def test_random_formulas_have_finite_features_and_a_row_for_their_output(hardware):
+    programs = 0
+    for seed in range(40):
+        task = random_task(random.Random(seed))
+        for program in sample_programs(task, hardware, 3):
+            rows = features(replay(task, program.steps))
+            assert np.isfinite(rows).all() and (rows >= 0).all()
+            allocated = rows[:, FEATURE_NAMES.index("alloc_size")]
+            assert np.float32(np.log2(task.outputs[0].nbytes + 1)) in allocated
+            programs += 1
+    assert programs >= 40

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple
@@ -16,12 +16,13 @@ from tensorset.export.features.names import FEATURE_NAMES, FEATURES_VERSION
 from tensorset.export.features.sequence import SEQUENCE_NAMES, STEP_KINDS
 from tensorset.measure.system import usable_cores
 from tensorset.measure.workers import map_in_workers
+from tensorset.store.store import Store
 
 FIELDS = (
     pa.field("features", pa.list_(pa.list_(pa.float32(), len(FEATURE_NAMES)))),
     pa.field("step_sequence", pa.list_(pa.list_(pa.int32(), len(SEQUENCE_NAMES)))),
 )
-METADATA = {
+METADATA: dict[str, Any] = {
     "features_version": FEATURES_VERSION,
     "feature_names": FEATURE_NAMES,
     "step_sequence_names": SEQUENCE_NAMES,
@@ -44,10 +45,10 @@ class _Piece(NamedTuple):
 
 
 class FeatureColumns:
-    """`definitions` are the tasks' by id. `missing` counts the programs that did not lower."""
+    """For the programs of a store's tasks. `missing` counts those that did not lower."""
 
-    def __init__(self, definitions: Mapping[str, str]) -> None:
-        self._definitions = definitions
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self.missing = 0
 
     def added_to(self, tables: Iterable[pa.Table]) -> Generator[pa.Table]:
@@ -69,6 +70,8 @@ class FeatureColumns:
                 yield table
 
     def _pieces(self, tables: Iterable[pa.Table]) -> Iterator[_Piece]:
+        tasks = self._store.read("tasks", ["task_id", "definition"]).to_pydict()
+        definitions = dict(zip(*tasks.values()))
         place_of: dict[str, int] = {}
         current_task = None
         for table in tables:
@@ -81,7 +84,7 @@ class FeatureColumns:
                         if task_id != current_task or len(place_of) == _REMEMBERED_PROGRAMS:
                             current_task, place_of = task_id, {}
                         place_of[program_id] = len(place_of)
-                        program = StoredProgram(self._definitions[task_id], steps)
+                        program = StoredProgram(definitions[task_id], steps)
                     piece.places.append(place_of[program_id])
                     piece.new.append(program)
                 yield piece

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -20,15 +19,22 @@ from tensorset.export.features.names import (
     SLOT_NAMES,
 )
 from tensorset.export.features.operations import FLOAT_COLUMNS, Tally
-from tensorset.export.features.tvm_forms import rejoined, under_guard
+from tensorset.export.features.tvm_forms import rejoined, under_guard, with_inlined_forms
 from tensorset.ir import expr as ir
-from tensorset.ir.expr import Formula, Load, Tensor
+from tensorset.ir.expr import Load, Tensor
 from tensorset.ir.index import Atom, Span, Var
 from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.lower.nests import lower
 from tensorset.lower.program import Allocate, AllReduce, Block, For, If, Store, UnrollLimit
-from tensorset.schedule.state import BLOCKS, BOUND, THREADS, Annotation, Schedule, ScheduleError
-from tensorset.tasks.task import Task
+from tensorset.schedule.state import (
+    BLOCKS,
+    BOUND,
+    THREADS,
+    Annotation,
+    Schedule,
+    ScheduleError,
+    Stage,
+)
 
 CACHE_LINE_BYTES = 64
 MAX_ITERATIONS = 2**128  # TVM counts them in a float32
@@ -47,38 +53,13 @@ Accesses = dict[Tensor, Access]  # those of one store
 
 def features(schedule: Schedule) -> NDArray[np.float32]:
     """A row of `FEATURE_NAMES` for each buffer, in the order of their last stores."""
-    walk = _Walk({s.tensor for s in schedule.stages if s.formula and s.formula.reducer})
-    walk.block(lower(_with_plain_matrices(schedule)).body)
+    walk = _Walk(schedule.stages)
+    walk.block(lower(with_inlined_forms(schedule)).body)
     for output in schedule.task.outputs:
         walk.allocated(output, output.size)
     raw = np.array(list(walk.rows.values()), np.float64).reshape(-1, len(FEATURE_NAMES))
     # This leaves 0 and 1 as they are, so the one-hot columns need no exception.
     return np.log2(raw + 1).astype(np.float32)
-
-
-def _with_plain_matrices(schedule: Schedule) -> Schedule:
-    """With Winograd's inlined constant matrices full of ones, as Ansor has them for features."""
-    ones = _matrices_of_ones(schedule.task)
-    if not ones:
-        return schedule
-    stages = tuple(
-        stage._replace(formula=ones[stage.tensor])
-        if stage.tensor in ones and stage.place == "inlined"
-        else stage
-        for stage in schedule.stages
-    )
-    return schedule._replace(stages=stages)
-
-
-@lru_cache(maxsize=64)
-def _matrices_of_ones(task: Task) -> dict[Tensor, Formula]:
-    transforms = [t.formula for t in task.tensors if t.formula and t.formula.unrolled]
-    read = [load.tensor for formula in transforms for load in ir.loads(formula.body)]
-    return {
-        tensor: replace(tensor.formula, body=ir.const(1, tensor.dtype))
-        for tensor in read
-        if tensor.formula and not ir.loads(tensor.formula.body)
-    }
 
 
 class _Loop(NamedTuple):
@@ -106,8 +87,9 @@ def _bytes(store: Accesses, depth: int) -> int:
 class _Walk:
     """Visits a program's statements in order. A guarded store counts as if it always ran."""
 
-    def __init__(self, reductions: set[Tensor]) -> None:
-        self.reductions = reductions
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.reductions = {s.tensor for s in stages if s.formula and s.formula.reducer}
+        self.scalars = {s.tensor for s in stages if not s.tensor.shape}
         self.rows: dict[Tensor, Row] = {}
         self.left_behind: list[list[tuple[Accesses, int]]] = []
         self.loops: list[_Loop] = []
@@ -232,6 +214,8 @@ class _Walk:
             visits = self.iterations / loops[-1].var.extent ** skipped
             lines = max(visits * min(step * size / CACHE_LINE_BYTES, 1), 1)
             stride = 0 if skipped else step
+        elif loops and tensor in self.scalars:  # Ansor gives a tensor without axes a stride of 1
+            stride, lines = 1, max(total / CACHE_LINE_BYTES, 1)
         # Ansor holds each buffer's shape against the box of whichever buffer its hash table
         # yields last, which is most often the written one.
         run = size

@@ -3,11 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 from tensorset.ir import expr as ir
-from tensorset.ir.expr import Expr, IndexTest, Load, Op
+from tensorset.ir.expr import Expr, Formula, IndexTest, Load, Op, Tensor
 from tensorset.ir.index import Atom, Div, Index, Min, Mod, Span
 from tensorset.lower.program import Store
+from tensorset.schedule.state import Schedule
+from tensorset.tasks.task import Task
+
+
+def with_inlined_forms(schedule: Schedule) -> Schedule:
+    """With the formulas that TVM puts in for the inlined stages. It is only fit for features."""
+    forms = _inlined_forms(schedule.task)
+    if not forms:
+        return schedule
+    stages = tuple(
+        stage._replace(formula=forms[stage.tensor])
+        if stage.tensor in forms and stage.place == "inlined"
+        else stage
+        for stage in schedule.stages
+    )
+    return schedule._replace(stages=stages)
+
+
+@lru_cache(maxsize=64)
+def _inlined_forms(task: Task) -> dict[Tensor, Formula]:
+    forms = {}
+    for reader in [tensor.formula for tensor in task.tensors if tensor.formula]:
+        for load in ir.loads(reader.body):
+            tensor, formula = load.tensor, load.tensor.formula
+            if formula is None:
+                continue
+            if reader.unrolled and not ir.loads(formula.body):
+                # Ansor takes Winograd's constant matrices to be full of ones.
+                forms[tensor] = replace(formula, body=ir.const(1, tensor.dtype))
+            elif any(i.terms and extent == 1 for i, extent in zip(load.indices, tensor.shape)):
+                # As when a 1 x 1 image is padded. `Var.index` would be 0 for such an axis.
+                axes = [Index({axis: 1}, 0) for axis in formula.axes]
+                forms[tensor] = replace(formula, body=_along_unit_axes(formula.body, tensor[*axes]))
+    return forms
 
 
 def left_operand(atom: Div | Mod | Min) -> Index:
@@ -39,20 +75,21 @@ def under_guard(store: Store, box: Sequence[Span]) -> Store:
     """A store that not all iterations do. `box` is the target's allocation; an output has none."""
     target, value = store.target, store.value
     if target.indices and target.tensor.shape[0] == 1 and target.indices[0].terms:
-        value = _with_first_index(value, target.indices)
+        value = _along_unit_axes(value, target)  # as in `if t < 1: y[t, k] = x[t, k]`
     if type(value) is Op and value.name == "if":
         slack = [span.high - index for span, index in zip(box, target.indices)]
         value = _without_implied_tests(value, [room for room in slack if room.lo < 0])
     return Store(target, value)
 
 
-def _with_first_index(value: Expr, indices: Sequence[Index]) -> Expr:
-    """TVM has `if t < 1: y[t, k] = x[t, k]` where we have `x[0, k]`."""
+def _along_unit_axes(value: Expr, target: Load) -> Expr:
+    """We read an axis of extent 1 at 0. TVM keeps its variable, which is that of `target`."""
 
     def read(load: Load) -> Load:
-        if len(load.indices) != len(indices) or load.tensor.shape[0] != 1:
+        if len(load.indices) != len(target.indices):
             return load
-        return load.tensor[indices[0], *load.indices[1:]]
+        axes = zip(load.indices, load.tensor.shape, target.indices, target.tensor.shape)
+        return load.tensor[*[theirs if a == b == 1 else ours for ours, a, theirs, b in axes]]
 
     return ir.rewrite(value, {}, read)
 
