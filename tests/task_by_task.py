@@ -23,7 +23,7 @@ def run_graph(roots, given, layout="nhwc", winograd=None):
     """The values of `roots`, from `given`, the arrays of some nodes. Also the tasks that ran."""
     roots = lay_out(roots, LAYOUTS[layout], winograd)
     groups = {group.members[-1]: group for group in fuse(roots)}
-    inside = {node for group in groups.values() for node in group.members[:-1]}
+    inside = {node for group in groups.values() for node in group.members[:-1]} - set(roots)
     values = dict(given)
     for node in in_order(roots, lambda node: node not in given):
         if node in values or node in inside:

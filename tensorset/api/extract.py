@@ -151,7 +151,7 @@ def _extract_all(
         graph = source.build()
         size_names |= graph.size_names
         result = source.extract(graph)
-        if not result.tasks and (len(found) == 1 or not result.problems):
+        if not result.tasks:
             raise TensorSetError(f"{source.name} has no task{_because(result)}")
         yield source.name, result
     for key in [*options.dims, *options.shapes]:
@@ -170,8 +170,6 @@ def _because(result: Extracted) -> str:
 
 def _store(store: Store, networks: list[tuple[str, Extracted]], progress: Progress) -> Extraction:
     tasks = {key: task for _, result in networks for key, task in result.tasks.items()}
-    if not tasks:
-        raise TensorSetError(f"{networks[0][0]} has no task{_because(networks[0][1])}")
     new_tasks = store.add("tasks", [task.to_row() for task in tasks.values()])
     summaries: dict[str, NetworkSummary] = {}
     unsupported: dict[Unsupported, None] = {}
@@ -179,9 +177,8 @@ def _store(store: Store, networks: list[tuple[str, Extracted]], progress: Progre
         progress("storing", done, len(networks), name)
         name = store.add_network(name, result.weights)
         flops = sum(tasks[key].flops * weight for key, weight in result.weights.items())
-        if result.tasks:
-            kernels = sum(result.weights.values())
-            summaries[name] = NetworkSummary(name, len(result.tasks), kernels, flops)
+        kernels = sum(result.weights.values())
+        summaries[name] = NetworkSummary(name, len(result.tasks), kernels, flops)
         for problem, count in Counter(result.problems).items():
             unsupported[Unsupported(name, problem.operator, count, problem.reason)] = None
     return Extraction(

@@ -139,7 +139,7 @@ def _text(key: str, value: Any) -> str:
 
 
 def _shape(key: tuple[str, ...], value: Any) -> tuple[int, ...]:
-    shape = catalog.parse_extents(str(value))
+    shape = catalog.parse_extents(value) if isinstance(value, str) else None
     if shape is None:
         raise TensorSetError(f'{".".join(key)} must be a shape such as "1x3x224x224".')
     return shape

@@ -25,6 +25,13 @@ def literal(value: Any, dtype: str | None = None) -> Node:
     return Node(array.shape, str(array.dtype), constant=True, load=lambda: array)
 
 
+def counting(count: int, start: float = 0, step: float = 1, dtype: str = "int64") -> Node:
+    def load() -> Array:
+        return (start + np.arange(count) * step).astype(dtype)
+
+    return Node((count,), dtype, constant=True, load=load)
+
+
 def value_of(root: Node) -> Array | None:
     """None if it is not constant, or needs an array that is large or absent."""
     if not root.constant:

@@ -180,9 +180,9 @@ class _Rewriter:
         is_linear = b.constant and b.rank == 2
         # Reading b with its other axis innermost makes its transposition cheaper, or needless.
         stored_swapped = is_transposed(b) and b.params["order"][-2] == b.rank - 1
-        if not transpose_b if is_linear else stored_swapped:
+        if not transpose_b and (is_linear or stored_swapped):
             b = self.views.transpose(b, _swapped(b.rank), b.relayout)
-            transpose_b = not transpose_b
+            transpose_b = True
         if is_linear and not transpose_a:
             a = self.views.reshape(a, (a.size // a.shape[-1], a.shape[-1]))
         result = apply(matmul, a, b, transpose_a=transpose_a, transpose_b=transpose_b)

@@ -26,7 +26,7 @@ class Signature(NamedTuple):
     reads: tuple[int, ...]  # how often that expression reads each operand
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     shape: Shape
     dtype: str

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from functools import partial, reduce
 
-import numpy as np
-
 from tensorset.ir.expr import Const
 from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.tasks.graph import layers
 from tensorset.tasks.graph.constants import literal
-from tensorset.tasks.graph.node import Node, apply, pointwise
+from tensorset.tasks.graph.node import Node, apply, pointwise, with_inputs
 from tensorset.tasks.onnx.call import Call, Converter, UnsupportedError, checked_axes, scalar
 from tensorset.tasks.onnx.model import dtype_name
 from tensorset.tasks.operators import reduction
@@ -25,7 +23,7 @@ _SAME_NAME += ["Log", "Mish", "Not", "Or", "Reciprocal", "Relu", "Round", "Sigmo
 _SAME_NAME += ["Sinh", "Softplus", "Softsign", "Sqrt", "Tan", "Tanh"]
 _PLAIN = {name: name.lower() for name in _SAME_NAME}
 _PLAIN |= {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Neg": "negative", "Where": "select"}
-_PLAIN |= {"Equal": "==", "Xor": "!=", "Less": "<", "LessOrEqual": "<=", "Greater": ">"}
+_PLAIN |= {"Pow": "pow", "Xor": "!=", "Less": "<", "LessOrEqual": "<=", "Greater": ">"}
 _PLAIN |= {"GreaterOrEqual": ">=", "IsNaN": "is_nan", "HardSwish": "hard_swish"}
 
 # The function, and the attributes that are its further operands, with their defaults.
@@ -96,14 +94,30 @@ def _clip(call: Call) -> Node:
     return combine("max", x, low) if low else combine("min", x, high) if high else x
 
 
-def _power(call: Call) -> Node:
-    return combine("pow", call[0], call[1])
-
-
 def _modulo(call: Call) -> Node:
-    if call[0].dtype == "float32":
-        raise UnsupportedError("the type float32")
-    return combine("remainder" if call.attribute("fmod", 0) else "%", call[0], call[1])
+    x, y = call.all()
+    if call.attribute("fmod", 0):
+        return combine("remainder", x, y)
+    if x.dtype == "float32":
+        raise UnsupportedError("the type float32 without fmod")
+    return combine("%", x, y)
+
+
+def _equal(call: Call) -> Node:
+    x, y = call.all()
+    # Our maxima start from the least finite number, so ask the elements whether they are -inf.
+    is_maximum = x.operator is reduction.reduce and x.params["reducer"] == "max"
+    if is_maximum and scalar(y) == Const(-math.inf, "float32"):
+        matches = cast(pointwise("==", x.inputs[0], -math.inf), "int32")
+        result = cast(with_inputs(x, [matches], reducer="min"), "bool")
+        return layers.reshape(result, *broadcast_shape(x.shape, y.shape))
+    return combine("==", x, y)
+
+
+def _prelu(call: Call) -> Node:
+    if call.opset < 7:
+        raise UnsupportedError("the broadcasting of opsets before 7")
+    return pointwise("leaky_relu", *call.all())
 
 
 def _is_infinite(call: Call) -> Node:
@@ -165,7 +179,7 @@ def _arg_extreme(reducer: str, call: Call) -> Node:
 
 def _cumulative_sum(call: Call) -> Node:
     x = call[0]
-    (axis,) = checked_axes(np.ravel(call.known(1)).tolist(), x.rank)  # type: ignore[arg-type]
+    (axis,) = checked_axes(call.required("axis", 1), x.rank)
     if x.shape[axis] > MAX_CUMULATIVE_EXTENT:
         raise UnsupportedError(f"an axis of over {MAX_CUMULATIVE_EXTENT} elements")
     exclusive, reverse = (bool(call.attribute(name, 0)) for name in ("exclusive", "reverse"))
@@ -184,14 +198,16 @@ CONVERTERS: dict[str, Converter] = {
     "CastLike": _cast,
     "Clip": _clip,
     "CumSum": _cumulative_sum,
+    "Equal": _equal,
     "Gelu": _gelu,
+    "GeGLU": lambda call: _gelu(call) * call[1],
     "IsInf": _is_infinite,
     "Max": partial(_variadic, "max"),
     "Mean": lambda call: _variadic("+", call) / len(call.all()),
     "Min": partial(_variadic, "min"),
     "Mod": _modulo,
-    "Pow": _power,
-    "PRelu": lambda call: pointwise("leaky_relu", call[0], call[1]),
+    "PRelu": _prelu,
     "Sum": partial(_variadic, "+"),
+    "SwiGLU": lambda call: _swish(call) * call[1],
     "Swish": _swish,
 }

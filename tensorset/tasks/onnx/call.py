@@ -92,6 +92,12 @@ class Call:
         value = self.known(position)
         return self.attribute(name) if value is None else tuple(value.ravel().tolist())
 
+    def required(self, name: str, position: int) -> tuple[Any, ...]:
+        numbers = self.numbers(name, position)
+        if numbers is None:
+            raise UnsupportedError(f"{name} is missing")
+        return numbers
+
     def axis(self, rank: int, default: int) -> int:
         return checked_axes([self.attribute("axis", default)], rank)[0]
 

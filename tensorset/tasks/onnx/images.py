@@ -70,11 +70,7 @@ def _conv(call: Call) -> Node:
 
 def _pads_images_with_zeros(pad: Node) -> bool:
     zeros = pad.params["mode"] == "constant" and pad.params["value"] == 0
-    return (
-        zeros
-        and min(pad.params["axes"]) > 1
-        and min(pad.params["before"] + pad.params["after"]) >= 0
-    )
+    return bool(zeros and min(pad.params["axes"]) > 1)
 
 
 def _conv_transpose(call: Call) -> Node:

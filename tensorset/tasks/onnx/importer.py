@@ -22,6 +22,7 @@ from tensorset.tasks.onnx.model import (
     checked_shape,
     declared_axes,
     dtype_name,
+    inlined,
     names_read,
     needed_nodes,
     read_model,
@@ -34,7 +35,6 @@ CONVERTERS = {
     for module in (arithmetic, shapes, images, norms, products)
     for name, converter in module.CONVERTERS.items()
 }
-OLDEST_OPSET = 7  # before it, broadcasting meant something else
 
 _CONSTANT_TYPES = {"value_int": "int64", "value_ints": "int64"}
 _CONSTANT_TYPES |= {"value_float": "float32", "value_floats": "float32"}
@@ -58,13 +58,13 @@ class Importer:
         dims: Mapping[str, int],
         given: Mapping[str, Shape],
     ) -> None:
-        self._model, self._folder = model, folder
-        self._opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+        self._model, self._folder = inlined(model), folder
+        self._opsets = {_domain(entry.domain): entry.version for entry in self._model.opset_import}
         newest = onnx.defs.onnx_opset_version()
-        if not OLDEST_OPSET <= self._opsets.setdefault("", newest) <= newest:
+        if not 1 <= self._opsets.setdefault("", newest) <= newest:
             raise TensorSetError(
                 f"it has opset {self._opsets['']}, and the onnx package here lets us read "
-                f"{OLDEST_OPSET} to {newest}. Export it with one of those, or upgrade onnx."
+                f"1 to {newest}. Export it with one of those, or upgrade onnx."
             )
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = (

@@ -24,7 +24,7 @@ MAX_RANK = 16
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The model, with its own functions inlined. Weights in other files are not read."""
+    """Weights in other files are not read."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise TensorSetError("an ONNX file has under 2 GiB. Name the model, not its weights.")
@@ -41,6 +41,11 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise TensorSetError(
             "it is not an ONNX model, or it is cut short. Export or copy it again."
         )
+    return model
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With the calls of its own functions replaced by their bodies."""
     if _inlined_size(model) > MAX_NODES:
         raise TensorSetError(f"it has over {MAX_NODES:,} nodes. Export it with fewer layers.")
     try:

@@ -88,10 +88,10 @@ def _group_norm(call: Call) -> Node:
 
 def _mean_variance_norm(call: Call) -> Node:
     x = call[0]
-    axes = checked_axes(call.attribute("axes", (0, 2, 3)), x.rank)
+    axes = checked_axes(call.attribute("axes", (0, 2, 3)) or range(x.rank), x.rank)
     deviation = x - layers.reduce(x, "mean", *axes)
     variance = layers.reduce(deviation * deviation, "mean", *axes)
-    return deviation / (pointwise("sqrt", variance) + 1e-9)
+    return deviation / (pointwise("sqrt", variance) + call.attribute("epsilon", 1e-9))
 
 
 def _lp_norm(call: Call) -> Node:

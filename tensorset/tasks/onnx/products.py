@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import partial, reduce
 
 import onnx
 
 from tensorset.tasks.graph import layers
-from tensorset.tasks.graph.constants import literal
+from tensorset.tasks.graph.constants import counting, literal
 from tensorset.tasks.graph.node import Node, apply, pointwise
 from tensorset.tasks.onnx.arithmetic import combine
 from tensorset.tasks.onnx.call import Call, Converter
 from tensorset.tasks.onnx.model import MAX_RANK
-from tensorset.tasks.onnx.shapes import expanded
 from tensorset.tasks.operators import movement, products
 from tensorset.tasks.operators.indexing import gather
 from tensorset.tasks.operators.kinds import ShapeError
@@ -34,7 +34,11 @@ def _matmul(call: Call) -> Node:
 
 def _gemm(call: Call) -> Node:
     transpose_a, transpose_b = (bool(call.attribute(name, 0)) for name in ("transA", "transB"))
-    x = apply(products.matmul, call[0], call[1], transpose_a=transpose_a, transpose_b=transpose_b)
+    a, b = call[0], call[1]
+    if a.rank == 1:
+        x = layers.reshape(layers.matmul(layers.reshape(a, 1, -1), b, transpose_b), -1)
+    else:
+        x = apply(products.matmul, a, b, transpose_a=transpose_a, transpose_b=transpose_b)
     alpha, beta, bias = call.attribute("alpha", 1), call.attribute("beta", 1), call.optional(2)
     x = x if alpha == 1 else x * alpha
     if bias is None or beta == 0:
@@ -81,7 +85,8 @@ def _attention(call: Call) -> list[Node]:
     capped = pointwise("tanh", scores / cap) * cap if cap > 0 else scores
     masked = _masked(call, capped, past)
     shares = layers.softmax(masked, -1)
-    if call.optional(3):  # a row that is masked altogether attends to nothing
+    # A row that is masked altogether attends to nothing.
+    if call.optional(3) or call.optional(6) or call.attribute("left_window_size", -1) >= 0:
         shares = pointwise("select", pointwise("is_nan", shares), 0, shares)
     result = layers.grouped_matmul(shares, value)
     shown = (scores, capped, masked, shares)[call.choice("qk_matmul_output_mode", 0, 1, 2, 3)]
@@ -89,16 +94,28 @@ def _attention(call: Call) -> list[Node]:
 
 
 def _masked(call: Call, scores: Node, past: int) -> Node:
+    *_, queries, keys = scores.shape
     if mask := call.optional(3):
         if mask.dtype == "bool":
             mask = pointwise("select", mask, 0, -math.inf)
-        if (missing := scores.shape[3] - mask.shape[-1]) and call.opset >= 24:
+        if (missing := keys - mask.shape[-1]) and call.opset >= 24:
             amounts = {"axes": (mask.rank - 1,), "before": (0,), "after": (missing,)}
             mask = apply(movement.pad, mask, **amounts, mode="constant", value=-math.inf)
         scores += mask
-    if call.attribute("is_causal", 0):
-        blocked = expanded(literal(-math.inf, "float32"), scores.shape[2:])
-        scores += apply(movement.triangle, blocked, upper=True, diagonal=past + 1)
+    key, query = counting(keys), layers.reshape(counting(queries), queries, 1)
+    conditions = []
+    if lengths := call.optional(6):
+        lengths = layers.reshape(lengths, -1, 1, 1, 1)
+        conditions.append(pointwise("<", key, lengths))
+    query += lengths - queries if lengths else past
+    ahead = 0 if call.attribute("is_causal", 0) else -1
+    for limit in (ahead, call.attribute("right_window_size", -1)):
+        if limit >= 0:
+            conditions.append(pointwise("<=", key, query + limit))
+    if (behind := call.attribute("left_window_size", -1)) >= 0:
+        conditions.append(pointwise("<=", query - behind, key))
+    if conditions:
+        scores += pointwise("select", reduce(partial(pointwise, "and"), conditions), 0, -math.inf)
     return scores
 
 

@@ -11,14 +11,14 @@ from onnx import numpy_helper
 
 from tensorset.ir.expr import Const
 from tensorset.tasks.graph import layers
-from tensorset.tasks.graph.constants import MAX_FOLDED_ELEMENTS, literal
+from tensorset.tasks.graph.constants import MAX_FOLDED_ELEMENTS, counting, literal
 from tensorset.tasks.graph.node import Node, apply, pointwise
+from tensorset.tasks.onnx.arithmetic import cast
 from tensorset.tasks.onnx.call import Call, Converter, UnsupportedError, checked_axes, scalar
 from tensorset.tasks.onnx.model import checked_shape
 from tensorset.tasks.operators import indexing, movement
 from tensorset.tasks.operators.elementwise import broadcast_shape, broadcast_to
 from tensorset.tasks.operators.kinds import ShapeError
-from tensorset.tasks.operators.movement import replaced
 
 
 def expanded(x: Node, shape: Sequence[int]) -> Node:
@@ -35,13 +35,6 @@ def _untyped(call: Call) -> Node:
     return node
 
 
-def _required(call: Call, name: str, position: int) -> tuple[int, ...]:
-    numbers = call.numbers(name, position)
-    if numbers is None:
-        raise UnsupportedError(f"{name} is missing")
-    return numbers
-
-
 def _shape(call: Call) -> Node:
     part = slice(call.attribute("start"), call.attribute("end"))
     return literal(_untyped(call).shape[part], "int64")
@@ -50,31 +43,25 @@ def _shape(call: Call) -> Node:
 def _constant_of_shape(call: Call) -> Node:
     value = call.attribute("value")
     fill = literal(0, "float32") if value is None else literal(numpy_helper.to_array(value).flat[0])
-    return expanded(fill, _required(call, "shape", 0))
+    return expanded(fill, call.required("shape", 0))
 
 
 def _range(call: Call) -> Node:
     call.ignore("stash_type")  # it concerns 16-bit floats
     dtype = call[0].dtype
-    start, limit, delta = (_required(call, "a bound", position)[0] for position in range(3))
-    count = max(math.ceil((limit - start) / delta), 0)
-    return Node(
-        (count,),
-        dtype,
-        constant=True,
-        load=lambda: (start + np.arange(count) * delta).astype(dtype),
-    )
+    start, limit, delta = (call.required("a bound", position)[0] for position in range(3))
+    return counting(max(math.ceil((limit - start) / delta), 0), start, delta, dtype)
 
 
-def _dropout(call: Call) -> Node:
+def _dropout(call: Call) -> list[Node]:
     call.ignore("seed", "ratio", 1)
     if (training := call.known(2)) is not None and training.any():
         raise UnsupportedError("training mode")
-    return call[0]
+    return [call[0], expanded(literal(True), call[0].shape)] if call.opset >= 10 else [call[0]]
 
 
 def _reshape(call: Call) -> Node:
-    x, shape = call[0], _required(call, "shape", 1)
+    x, shape = call[0], call.required("shape", 1)
     if not call.attribute("allowzero", 0):
         shape = tuple(extent or x.shape[axis] for axis, extent in enumerate(shape))
     return layers.reshape(x, *shape)
@@ -92,7 +79,7 @@ def _squeeze(call: Call) -> Node:
 
 
 def _unsqueeze(call: Call) -> Node:
-    x, axes = call[0], _required(call, "axes", 1)
+    x, axes = call[0], call.required("axes", 1)
     shape = list(x.shape)
     for axis in sorted(checked_axes(axes, x.rank + len(axes))):
         shape.insert(axis, 1)
@@ -121,7 +108,7 @@ def _split(call: Call) -> list[Node]:
 
 
 def _slice(call: Call) -> Node:
-    x, starts, ends = call[0], _required(call, "starts", 1), _required(call, "ends", 2)
+    x, starts, ends = call[0], call.required("starts", 1), call.required("ends", 2)
     axes = checked_axes(call.numbers("axes", 3) or range(len(starts)), x.rank)
     steps = call.numbers("steps", 4) or [1] * len(starts)
     cuts = {}
@@ -136,11 +123,15 @@ def _slice(call: Call) -> Node:
 
 
 def _pad(call: Call) -> Node:
-    x, amounts = call[0], _required(call, "pads", 1)
+    x, amounts = call[0], call.required("pads", 1)
     mode = call.choice("mode", *movement.PAD_MODES)
     axes = checked_axes(call.numbers("axes", 3) or range(x.rank), x.rank)
     pairs = zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True)
-    padded = sorted(triple for triple in pairs if any(triple[1:]))
+    padded = []
+    for axis, before, after in sorted(pairs):
+        x = layers.part(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        if before > 0 or after > 0:
+            padded.append((axis, max(before, 0), max(after, 0)))
     given = call.optional(2)
     fill = scalar(given) if given and given.size else Const(call.attribute("value", 0), x.dtype)
     if not padded:
@@ -187,14 +178,12 @@ def _scatter_nd(call: Call) -> Node:
 
 
 def _one_hot(call: Call) -> Node:
-    indices, values = pointwise("int64", call[0]), call[2]
-    depth, axis = int(_required(call, "depth", 1)[0]), call.axis(indices.rank + 1, -1)
+    indices, values = cast(call[0], "int64"), call[2]
+    depth, axis = int(call.required("depth", 1)[0]), call.axis(indices.rank + 1, -1)
     indices = layers.reshape(indices, *indices.shape[:axis], 1, *indices.shape[axis:])
-    shape = replaced([1] * indices.rank, [axis], [depth])
-    classes = Node(shape, "int64", constant=True, load=lambda: np.arange(depth).reshape(shape))
-    hot = pointwise(
-        "==", pointwise("select", pointwise("<", indices, 0), indices + depth, indices), classes
-    )
+    classes = layers.reshape(counting(depth), depth, *[1] * (indices.rank - axis - 1))
+    wrapped = pointwise("select", pointwise("<", indices, 0), indices + depth, indices)
+    hot = pointwise("==", wrapped, classes)
     off, on = (scalar(layers.part(values, 0, n, n + 1)) for n in range(2))
     return pointwise("select", hot, on, off)
 
@@ -231,7 +220,7 @@ CONVERTERS: dict[str, Converter] = {
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,
-    "Expand": lambda call: expanded(call[0], _required(call, "shape", 1)),
+    "Expand": lambda call: expanded(call[0], call.required("shape", 1)),
     "Flatten": _flatten,
     "Gather": _gather,
     "GatherElements": _gather_elements,
@@ -248,7 +237,7 @@ CONVERTERS: dict[str, Converter] = {
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Tile": lambda call: apply(movement.tile, call[0], repeats=_required(call, "repeats", 1)),
+    "Tile": lambda call: apply(movement.tile, call[0], repeats=call.required("repeats", 1)),
     "Transpose": _transpose,
     "Trilu": _triangle,
     "Unsqueeze": _unsqueeze,

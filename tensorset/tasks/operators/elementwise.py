@@ -53,8 +53,18 @@ def _if_negative(x: Expr, negative: Expr | float, otherwise: Expr | float) -> Ex
     return op("select", op("<", x, 0), negative, otherwise)
 
 
-def _clip(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
-    return op("max", op("min", x, high), low)
+def _clip(x: Expr, low: Expr, high: Expr) -> Expr:
+    if isinstance(low, Const) and isinstance(high, Const) and low.value <= high.value:
+        return op("max", op("min", x, high), low)  # as in TVM
+    return op("min", op("max", x, low), high)  # if the bounds cross, `high` wins
+
+
+def _remainder(x: Expr, y: Expr) -> Expr:
+    """With the sign of `x`."""
+    quotient = x / y
+    if x.dtype == "float32":
+        quotient = _if_negative(quotient, op("ceil", quotient), op("floor", quotient))
+    return x - quotient * y
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:
@@ -75,7 +85,7 @@ def _softplus(x: Expr) -> Expr:
 
 
 def _hard_sigmoid(x: Expr, slope: Expr | float = 1 / 6, offset: Expr | float = 0.5) -> Expr:
-    return _clip(x * slope + offset, 0, 1)
+    return _clip(x * slope + offset, const(0), const(1))
 
 
 def _elu(x: Expr, alpha: Expr) -> Expr:
@@ -108,7 +118,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "negative": lambda x: 0 - x,
     "reciprocal": lambda x: 1 / x,
     "sign": _sign,
-    "remainder": lambda x, y: x - x / y * y,  # of integers, with the sign of x
+    "remainder": _remainder,
     "is_nan": lambda x: op("!=", x, x),
     "tan": lambda x: op("sin", x) / op("cos", x),
     "sinh": lambda x: (op("exp", x) - op("exp", 0 - x)) * 0.5,

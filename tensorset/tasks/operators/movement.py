@@ -92,13 +92,11 @@ def pad(
     mode: str = "constant",
     value: float = 0,
 ) -> Tensor:
-    """`mode` is constant, edge, reflect or wrap. A negative amount crops."""
+    """`mode` is constant, edge, reflect or wrap. With a constant, a negative amount crops."""
     extents = permuted(data.shape, axes)
     padded = [sum(parts) for parts in zip(before, extents, after)]
     if min(padded, default=0) < 0:
         raise ShapeError(f"cannot crop {list(data.shape)} by more than its size")
-    if mode != "constant" and min(before + after, default=0) < 0:
-        raise FormulaError(f"cropping in mode {mode}")
     if mode == "reflect" and any(max(b, a) >= n for b, n, a in zip(before, extents, after)):
         raise FormulaError("reflecting more than the whole axis")
 
