@@ -124,7 +124,7 @@ class _EntryReader:
                 layout_option=option,
             )
         except FormulaError as error:
-            return SkippedTask(position, str(error).encode(errors="replace").decode())
+            return SkippedTask(position, str(error))
         except _MALFORMED:
             return SkippedTask(position, "its description is damaged")
 

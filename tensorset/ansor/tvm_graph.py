@@ -14,7 +14,7 @@ class Node:
 
     def __init__(self, nodes: list[Any], number: int) -> None:
         self._nodes, self._fields, self.number = nodes, nodes[number], number
-        self.kind: str = self._fields["type_key"]
+        self.kind = _text(self._fields["type_key"])
 
     @classmethod
     def root(cls, text: str) -> Node:
@@ -26,10 +26,7 @@ class Node:
 
     def literal(self, attribute: str) -> str:
         """An attribute that is a value, and not the number of another node."""
-        value = self._fields["attrs"][attribute]
-        if not isinstance(value, str):
-            raise TypeError(f"{attribute} is not text")
-        return value
+        return _text(self._fields["attrs"][attribute])
 
     def has(self, attribute: str) -> bool:
         return attribute in self._fields.get("attrs", ())
@@ -39,7 +36,7 @@ class Node:
         """The content of a string or a boxed number, or the name of an intrinsic."""
         if "repr_b64" in self._fields:
             return base64.b64decode(self._fields["repr_b64"]).decode()
-        return "" + self._fields.get("repr_str", "")
+        return _text(self._fields.get("repr_str", ""))
 
     @property
     def items(self) -> list[Node]:
@@ -48,3 +45,9 @@ class Node:
     @property
     def entries(self) -> dict[str, Node]:
         return dict(zip(self._fields.get("keys", ()), self.items, strict=True))
+
+
+def _text(value: Any) -> str:
+    """It raises for what is not a string, and for surrogates, which no file can store."""
+    str.encode(value)
+    return value

@@ -252,3 +252,7 @@ def test_tvms_files(shared):
         assert wanted["flop_ct"] == (-1 if any(f.adaptive for f in formulas) else entry.task.flops)
         unrolled = [len(f.unrolled) for f in formulas if f.unrolled]
         assert unrolled == ([4, 4] if wanted["workload"] == "winograd" else [])
+
+
+def test_a_name_that_cannot_be_stored_is_damage(convert):
+    assert "damaged" in convert(X, tvm.compute("\ud800", [6], lambda i: load(X, i))).reason

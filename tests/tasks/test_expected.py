@@ -97,3 +97,12 @@ def test_real_valued_sums_pass_in_any_order_but_not_with_a_term_missing(draw):
     assert expected.mismatch(terms.sum(-1)) is None
     assert int(expected.mismatch(terms[..., 1:].sum(-1)).split()[0]) > 45
     assert expected.mismatch(np.nan_to_num(terms.sum(-1))).startswith("9 of 72")
+
+
+def test_replacing_nan_does_not_loosen_the_check():
+    def formula(x):
+        return op("select", op("!=", op("exp", x), op("exp", x)), 0, op("exp", x))
+
+    expected = elementwise(formula, [0, NAN])
+    assert expected.mismatch(np.float32([1, 0])) is None
+    assert expected.mismatch(np.float32([0.999, NAN])).startswith("2 of 2")

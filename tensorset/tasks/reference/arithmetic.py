@@ -227,7 +227,9 @@ def _discrete_error(name: str, args: Sequence[Estimate]) -> Array:
     a, b = args[0], args[-1]
     slack = a.slack + b.slack
     doubt = np.broadcast_to(slack > 0, np.broadcast_shapes(a.value.shape, b.value.shape))
-    if name in ("<", "<=", "==", "!="):
+    if name in ("==", "!=") and a is b:  # a test for NaN, which a finite error cannot change
+        doubt = doubt & np.isinf(slack)
+    elif name in ("<", "<=", "==", "!="):
         doubt = doubt & ~(np.abs(a.value.astype(np.float64) - b.value) > slack)
     elif name in ("and", "or"):
         for side in args:
