@@ -174,9 +174,9 @@ class _Sum:
         grid = product_grid([factor.grid for factor in factors])
         certain = all(factor.error is None for factor in factors)
         if certain and (not floats or Grid(grid.step, grid.limit * self.terms).exact):
-            size = grid.limit * prod(block.shape[self.outer :])
+            bound = grid.limit * prod(block.shape[self.outer :])
             value = self.total([factor.value for factor in factors])
-            return _Part(value, size, 0.0, grid.step, grid.limit, True)
+            return _Part(value, bound, 0.0, grid.step, grid.limit, True)
         values = [f.value.astype(np.float64) if floats else f.value for f in factors]
         sizes = [np.abs(factor, dtype=np.float64) for factor in values]
         value, size = self.total(values), self.total(sizes)
