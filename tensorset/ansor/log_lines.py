@@ -133,6 +133,11 @@ def format_line(header: Header, steps: str, result: list[Any]) -> str:
     return f'{{{record}, "v": {json.dumps(header.version)}}}\n'
 
 
+def loadable(target: str) -> str:
+    """`target` without a default that TenSet's TVM prints and that later versions refuse."""
+    return target.replace(" -link-params=0", "")
+
+
 def _spaced(steps: str) -> str:
     try:
         return msgspec.json.format(steps, indent=0)
@@ -142,10 +147,8 @@ def _spaced(steps: str) -> str:
 
 @lru_cache(1024)
 def _task_text(header: Header) -> str:
-    rest = json.loads(header.rest)
-    if len(rest) == 2:  # later versions of TVM cannot read v0.4 without a layout option
-        rest.append(0)
-    return json.dumps([header.workload_key, header.target, *rest], ensure_ascii=False)
+    task = [header.workload_key, loadable(header.target), *json.loads(header.rest)]
+    return json.dumps(task, ensure_ascii=False)
 
 
 def _is_comment(text: str) -> bool:
@@ -176,6 +179,8 @@ def _add_record(parsed: Parsed, text: str) -> str | None:
 def _header(text: bytes, version: str) -> Header:
     key, target, *rest = msgspec.structs.astuple(msgspec.json.decode(text, type=_Task))
     given = rest[: rest.index(None)] if None in rest else rest
+    if len(given) == 2:  # later versions of TVM cannot read v0.4 without a layout option
+        given.append(0)
     return Header(key, target, json.dumps(given), version)
 
 

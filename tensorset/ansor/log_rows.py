@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorset.ansor.log_lines import ERRORS, FAILED_COST, Header, Parsed
+from tensorset.ansor.log_lines import ERRORS, FAILED_COST, Header, Parsed, loadable
 from tensorset.store.ids import content_id, program_id
 from tensorset.store.pools import target_kind
 from tensorset.store.schemas import SCHEMAS
@@ -87,8 +87,10 @@ class LogImporter:
 def _machine_and_run(header: Header, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """All that a log tells of its machine is the target and Ansor's hardware parameters."""
     target = " ".join(header.target.split())
-    hardware, _, layout_option, *_ = [*json.loads(header.rest), None, None, None]
-    machine_id = content_id(json.dumps(["log", target, hardware, name]))
+    rest: list[Any] = json.loads(header.rest)
+    hardware = rest[0] if rest else None
+    layout_option = rest[2] if len(rest) > 2 else None
+    machine_id = content_id(json.dumps(["log", loadable(target), hardware, name]))
     models = [word.removeprefix("-model=") for word in target.split() if word.startswith("-model=")]
     machine = {
         "machine_id": machine_id,
@@ -98,7 +100,8 @@ def _machine_and_run(header: Header, name: str) -> tuple[dict[str, Any], dict[st
         "cores": hardware[0] if hardware and hardware[0] > 0 else None,
         "limits": json.dumps({"hardware_params": hardware}),
     }
-    policy = json.dumps({"task": [header.target, *json.loads(header.rest)], "v": header.version})
+    task = [loadable(header.target), *rest]
+    policy = json.dumps({"task": task, "v": header.version})
     run = {
         "run_id": content_id(f"{machine_id}:{policy}"),
         "machine_id": machine_id,

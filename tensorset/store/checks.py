@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from tensorset.errors import TensorSetError
 from tensorset.store.columns import distinct, positions
 from tensorset.store.folder import Folder, batches
 from tensorset.store.ids import program_id
@@ -41,12 +42,13 @@ def check_files(store: Store, findings: Findings, report: Report) -> None:
         path = folder.path / name
         try:
             Shard(path, folder.schema).check()
-        except (DamagedFileError, OSError) as error:
-            if isinstance(error, FileNotFoundError) and not path.is_symlink():
+        except TensorSetError as error:
+            if name not in folder.file_names():
                 continue  # another command has compacted it, and in doing so read it
-            damage = error if isinstance(error, DamagedFileError) else DamagedFileError(path, error)
             findings.damaged.append(str(path))
-            findings.problems.append(damage.finding)
+            findings.problems.append(
+                error.finding if isinstance(error, DamagedFileError) else str(error)
+            )
         findings.files += 1
 
 
@@ -112,24 +114,24 @@ class _Scan:
         self._wrong["Programs have an impossible status or latency", _FOREIGN].update(
             measurements["program_id"].filter(unsound_results(measurements)).to_pylist()
         )
-        self._sources.update(_combinations(measurements, "run_id", "machine_id", "target"))
+        self._sources.update(_combinations(measurements, "run_id", "machine_id"))
         self._unjoined |= bool(self._workloads.misplaced(measurements).any())
 
     def finish(self, findings: Findings) -> None:
         for (what, remedy), ids in self._wrong.items():
             findings.add_problem(what, ids, remedy)
         tasks = self._tasks | self._ids("networks", "task_id") | self._ids("workloads", "task_id")
-        runs = set(_combinations(self._store.runs(), "run_id", "machine_id", "target"))
-        stored_runs = {run_id for run_id, _, _ in runs}
-        unknown = {run_id for run_id, _, _ in self._sources - runs}
+        runs = set(_combinations(self._store.runs(), "run_id", "machine_id"))
+        stored_runs = {run_id for run_id, _ in runs}
+        unknown = {run_id for run_id, _ in self._sources - runs}
         missing = {
             "Tasks": tasks - self._ids("tasks", "task_id"),
             "Runs": (self._runs | unknown) - stored_runs,
-            "Machines": {machine for _, machine, _ in runs} - self._ids("machines", "machine_id"),
+            "Machines": {machine for _, machine in runs} - self._ids("machines", "machine_id"),
         }
         for what, ids in missing.items():
             findings.add_problem(f"{what} are referred to but not stored", ids, _RESTORE)
-        findings.add_problem("Runs have rows of another machine or target", unknown & stored_runs)
+        findings.add_problem("Runs have rows of another machine", unknown & stored_runs)
         if self._unjoined:
             findings.notes.append(
                 "Some imported records are not yet joined to their task. Any `tset import` or "

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tensorset.store.files import DRAFTS, turn, writing_in
 from tensorset.store.folder import Folder, batches, sizes_of
-from tensorset.store.shard import Shard
+from tensorset.store.shard import Shard, VanishedFileError
 from tensorset.store.store import Store
 
 _FULL_BYTES = 128 << 20  # before compression; such a file is rewritten in a few seconds
@@ -57,7 +57,7 @@ def _compact(folder: Folder) -> None:
                 draft.unlink()
     for group in list(_groups(folder.shards())):
         # Another host that shares the folder without locks may have compacted them first.
-        with suppress(FileNotFoundError):
+        with suppress(VanishedFileError):
             rewrite(folder, group)
 
 

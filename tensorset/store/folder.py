@@ -1,6 +1,7 @@
 """One table of a dataset: the shards in a folder, read as a whole."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pyarrow as pa
 from tensorset.store.columns import coded, distinct, fingerprints, is_first, kept, positions
 from tensorset.store.files import turn
 from tensorset.store.schemas import Schema
-from tensorset.store.shard import Shard, columns_of, write_shard
+from tensorset.store.shard import Shard, VanishedFileError, columns_of, write_shard
 
 Filter = Mapping[str, str | Collection[str]]  # text columns, and the values to keep
 T = TypeVar("T")
@@ -82,7 +83,9 @@ class Folder:
     def append(self, table: pa.Table) -> int:
         table = distinct(table, self.schema.key)
         if table.num_rows:
-            write_shard(self.path, self.schema, [table])
+            # After all the others, even if the clock has been put back.
+            place = max([time.time_ns(), *(shard.time + 1 for shard in self._opened.values())])
+            write_shard(self.path, self.schema, [table], place)
         return table.num_rows
 
     def add_missing(self, table: pa.Table) -> int:
@@ -111,13 +114,14 @@ class Folder:
         The new file names the old ones, so that readers ignore those from the moment it appears.
         """
         self.remove_replaced()
-        write_shard(self.path, self.schema, tables, replaces=shards)
+        names = [shard.path.name for shard in shards]
+        write_shard(self.path, self.schema, tables, shards[0].time, names)
         self.remove_replaced()
 
     def replaced_names(self) -> list[str]:
         """Files that a killed compaction did not get to remove."""
         self.shards()
-        return sorted(self._replaced() & self._opened.keys())
+        return sorted(_replaced(self._opened))
 
     def remove_replaced(self) -> None:
         for name in self.replaced_names():
@@ -134,22 +138,19 @@ class Folder:
         return sorted(name for name in names if name.endswith(".parquet") and name[0] not in "._")
 
     def _current(self) -> list[Shard]:
-        self._opened = {
+        self._opened = opened = {
             name: self._opened.get(name) or Shard(self.path / name, self.schema)
             for name in self.file_names()
         }
-        replaced = self._replaced()
-        return [s for name, s in self._opened.items() if s.rows and name not in replaced]
-
-    def _replaced(self) -> set[str]:
-        return set().union(*(shard.replaces for shard in self._opened.values()))
+        replaced = _replaced(opened)
+        return [shard for name, shard in opened.items() if shard.rows and name not in replaced]
 
     def _retrying(self, work: Callable[[], T]) -> T:
         while True:
             names = self._list()
             try:
                 return work()
-            except FileNotFoundError:
+            except VanishedFileError:
                 if self._list() == names:  # no compaction explains it
                     raise
 
@@ -195,6 +196,10 @@ def batches(values: Iterable[str], sizes: Mapping[str, int], rows: int) -> Itera
         total += sizes[value]
     if batch:
         yield batch
+
+
+def _replaced(shards: Mapping[str, Shard]) -> set[str]:
+    return {name for shard in shards.values() for name in shard.replaces if name in shards}
 
 
 def _map(work: Callable[[Shard], T], shards: Sequence[Shard]) -> list[T]:

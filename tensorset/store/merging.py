@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from tensorset.store.compaction import in_chunks
+from tensorset.store.shard import VanishedFileError
 from tensorset.store.store import Store
 
 _CHUNK_BYTES = 128 << 20
@@ -12,13 +13,16 @@ _CHUNK_BYTES = 128 << 20
 def copy_missing(source: Store, store: Store, report: Callable[[int, int], None]) -> None:
     """Rows are compared by content, so it does not matter how either side has been compacted."""
     while True:
+        names = _file_names(source)
         try:
             return _copy(source, store, report)
-        except FileNotFoundError:
-            # The source has been compacted meanwhile. What was copied is not copied again.
-            source.check_exists()
-            for folder in (*source.folders.values(), *store.folders.values()):
-                folder.shards()  # raises if the cause is another
+        except VanishedFileError:
+            if _file_names(source) == names:  # no compaction explains it
+                raise
+
+
+def _file_names(store: Store) -> list[list[str]]:
+    return [folder.file_names() for folder in store.folders.values()]
 
 
 def _copy(source: Store, store: Store, report: Callable[[int, int], None]) -> None:

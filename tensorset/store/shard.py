@@ -5,11 +5,11 @@ Its rows are sorted by task, so that a task lies in few row groups. Its name is
 and every byte is covered by a check.
 """
 
+import errno
 import hashlib
 import json
 import os
 import re
-import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +28,7 @@ from tensorset.store.schemas import REPETITIVE, Schema, with_columns
 
 _NAME = re.compile(r"(?P<time>\d{20})-(?P<footer>[0-9a-f]{8})-(?P<digest>[0-9a-f]{16})\.parquet")
 _REPLACES = b"tensorset.replaces"
+_GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the latter
 _MOST_GROUP_ROWS = 1 << 16
 
 
@@ -41,9 +42,11 @@ class DamagedFileError(TensorSetError):
         super().__init__(f"{self.finding} `tset verify` checks every file.")
 
 
-class Shard:
-    """Reading raises FileNotFoundError once another command has compacted the file away."""
+class VanishedFileError(TensorSetError):
+    """The file is gone. As a rule another command has compacted it, and readers look again."""
 
+
+class Shard:
     def __init__(self, path: Path, schema: Schema) -> None:
         self.path, self.schema = path, schema
         named = _NAME.fullmatch(path.name)
@@ -143,7 +146,8 @@ class Shard:
             raise
         except (OSError, ValueError, TypeError, pa.ArrowException) as error:
             if isinstance(error, OSError) and error.errno:  # the system's failure, not the file's
-                raise
+                kind = VanishedFileError if error.errno in _GONE else TensorSetError
+                raise kind(f"cannot read {self.path}: {os.strerror(error.errno)}.") from error
             raise DamagedFileError(self.path, error) from error
 
 
@@ -156,13 +160,16 @@ def columns_of(schema: Schema, names: Sequence[str], encoded: bool) -> pa.Schema
 
 
 def write_shard(
-    folder: Path, schema: Schema, tables: Iterable[pa.Table], replaces: Sequence[Shard] = ()
+    folder: Path,
+    schema: Schema,
+    tables: Iterable[pa.Table],
+    time: int,
+    replaces: Sequence[str] = (),
 ) -> None:
-    """Store `tables` as one new file, which takes the place of `replaces` in the order."""
+    """Store `tables` as one new file. `time` gives its place among the others."""
     with draft_in(folder) as draft:
-        write_rows(draft, schema, tables, [shard.path.name for shard in replaces])
-        stored = replaces[0].time if replaces else time.time_ns()
-        name = f"{stored:020}-{_checksum(_footer(draft))}-{_digest(draft)}.parquet"
+        write_rows(draft, schema, tables, replaces)
+        name = f"{time:020}-{_checksum(_footer(draft))}-{_digest(draft)}.parquet"
         publish(draft, folder / name)
 
 

@@ -186,7 +186,7 @@ class Store:
         elif stray:
             raise TensorSetError(
                 f"{self.path} is not a dataset: it holds {stray.relative_to(self.path)} and no "
-                f"{_MARKER}. Name a dataset, an empty folder or a new one."
+                f"{_MARKER}. Name a dataset, an empty folder or a new one (-d changes the default)."
             )
 
     def _stray_files(self) -> Iterator[Path]:

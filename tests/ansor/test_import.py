@@ -81,6 +81,12 @@ def test_every_version_comes_back(store, write):
     assert json.loads(padded)["i"][0] == [KEY, "llvm -keys=cpu", CPU, "", 0]
 
 
+def test_an_exported_log_suits_later_tvm_and_adds_nothing_to_its_dataset(store, write):
+    import_files(store, write("log", line(0, target="llvm -link-params=0") + line(1, fields=4)))
+    assert exported(store)[0] == line(0, target="llvm")
+    assert import_files(store, store.path.parent / "out.json").records == 0
+
+
 def test_importing_again_adds_only_what_is_new(store, write):
     import_files(store, write("a", line(0) + line(1, [0])))
     before = files_of(store.path)
@@ -268,6 +274,7 @@ def test_real_files_import_whole_and_the_logs_come_back(store, shared):
     logs, task_files = shared / "logs/ansor", shared / "logs/tenset_tasks"
     assert (import_files(store, logs).records, import_files(store, task_files).joined) == (4752, 19)
     texts = [text for path in logs.iterdir() for text in path.read_text().splitlines()]
+    texts = [text.replace(" -link-params=0", "") for text in texts]
     original = Counter(json.dumps(json.loads(text)) for text in texts if text[0] != "#")
     assert Counter(json.dumps(json.loads(text)) for text in exported(store)) == original
 

@@ -21,6 +21,7 @@ from tensorset.errors import TensorSetError
 from tensorset.store import compaction
 from tensorset.store.compaction import compact
 from tensorset.store.coverage import task_programs
+from tensorset.store.merging import copy_missing
 from tensorset.store.schemas import SCHEMAS
 from tensorset.store.shard import DamagedFileError, Shard
 from tensorset.store.store import Store
@@ -132,6 +133,28 @@ def test_a_reader_beside_two_compacting_writers_that_are_killed(tmp_path):
     compact(store)
     assert verify(store).problems == verify(store).notes == []
     assert counts_for_other_tools(store) == [store.programs().num_rows, stored("a") + stored("b")]
+
+
+def test_readers_follow_a_compaction_that_overtakes_them(store, tmp_path, monkeypatch):
+    rows, read = rows_of(store), Shard.read
+
+    def overtaken(shard, *arguments, **options):
+        if shard.schema.name == "measurements":
+            monkeypatch.setattr(Shard, "read", read)
+            compact(Store(shard.path.parents[1]))
+        return read(shard, *arguments, **options)
+
+    source, merged = (
+        Store(shutil.copytree(store.path, tmp_path / "source")),
+        Store(tmp_path / "new"),
+    )
+    monkeypatch.setattr(Shard, "read", overtaken)
+    assert rows_of(store) == rows
+    merged.create()
+    monkeypatch.setattr(Shard, "read", overtaken)
+    copy_missing(source, merged, lambda done, total: None)
+    assert len(shards(store, "measurements")) == len(shards(source, "measurements")) == 1
+    assert rows_of(merged) == rows
 
 
 def test_racing_commands_store_a_program_once(tmp_path):
