@@ -88,13 +88,21 @@ def command(
 
 
 def summary(result: Extraction) -> str:
+    from tensorset.tasks.graph.node import UNKNOWN_SHAPE
+
     rows = [(n.name, n.tasks, n.kernels, f"{n.flops / 1e9:9.3f}") for n in result.by_network]
     lines = [table(("network", "tasks", "kernels", "GFLOP"), rows[:_MAX_LISTED])]
     if len(rows) > _MAX_LISTED:
         lines.append(f"... and {len(rows) - _MAX_LISTED:,} more")
+    causes = [u for u in result.unsupported if u.reason != UNKNOWN_SHAPE]
     if result.unsupported:
-        problems = [(u.operator, u.count, u.network, u.reason) for u in result.unsupported]
+        problems = [
+            (u.operator, u.count, u.network, u.reason) for u in causes or result.unsupported
+        ]
         lines += ["", table(("unsupported", "count", "network", "reason"), problems)]
+    lost = sum(u.count for u in result.unsupported) - sum(u.count for u in causes)
+    if causes and lost:
+        lines.append(f"Also left out: {counted(lost, 'node')} after these, of unknown shape.")
     tasks, networks = counted(result.tasks, "task"), counted(result.networks, "network")
     return "\n".join([*lines, "", f"Extracted {tasks} ({result.new_tasks:,} new) from {networks}."])
 

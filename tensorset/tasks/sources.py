@@ -48,7 +48,10 @@ class Options:
     def over(self, other: Options) -> Options:
         """These options, with what they leave open taken from `other`."""
         given = {key: value for key, value in vars(self).items() if value}
-        merged = {"dims": {**other.dims, **self.dims}, "shapes": {**other.shapes, **self.shapes}}
+        merged: dict[str, Any] = {
+            "dims": {**other.dims, **self.dims},
+            "shapes": {**other.shapes, **self.shapes},
+        }
         return replace(other, **given | merged)
 
 

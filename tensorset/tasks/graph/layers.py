@@ -10,6 +10,8 @@ from tensorset.tasks.graph.node import Node, apply
 from tensorset.tasks.operators import movement, products, reduction
 from tensorset.tasks.operators.kinds import ShapeError
 
+MAX_JOINED = 32  # by one kernel, which takes an argument for each
+
 
 def reshape(x: Node, *shape: int) -> Node:
     """One extent may be -1. A run of reshapes becomes one, or none."""
@@ -34,6 +36,9 @@ def part(x: Node, axis: int, start: int, stop: int, step: int = 1) -> Node:
 def concat(parts: Sequence[Node], axis: int) -> Node:
     if len(parts) == 1:
         return parts[0]
+    if len(parts) > MAX_JOINED:
+        starts = range(0, len(parts), MAX_JOINED)
+        return concat([concat(parts[n : n + MAX_JOINED], axis) for n in starts], axis)
     return apply(movement.concat, *parts, axes=(axis % parts[0].rank,))
 
 

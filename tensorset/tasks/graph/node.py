@@ -83,6 +83,9 @@ class Problem(NamedTuple):
     reason: str
 
 
+UNKNOWN_SHAPE = "the shape of an input is unknown"  # the reason of nodes after the real problem
+
+
 class Graph(NamedTuple):
     roots: Sequence[Node]  # what must end up in memory
     problems: Sequence[Problem] = ()

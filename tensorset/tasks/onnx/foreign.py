@@ -10,10 +10,9 @@ from onnx import helper, numpy_helper
 
 from tensorset.tasks.graph.constants import Array, value_of
 from tensorset.tasks.graph.node import Node
-from tensorset.tasks.onnx.model import dtype_name, subgraphs
+from tensorset.tasks.onnx.model import ELEMENT_TYPES, subgraphs
 
 _MAX_SHAPE_ELEMENTS = 256  # of an input whose value may decide a shape
-_ELEMENT_TYPES = {dtype_name(number): number for number in sorted(helper.get_all_tensor_dtypes())}
 
 # They turn up in shape arithmetic and in masks. Narrow floats and quantized types are left out,
 # so that a model which has weights of such types is told so.
@@ -37,11 +36,11 @@ def inferred_types(
     """By the names of its outputs, for as many as ONNX can tell."""
     types, data = {}, {}
     for name, node in inputs.items():
-        types[name] = helper.make_tensor_type_proto(_ELEMENT_TYPES.get(node.dtype, 0), node.shape)
+        types[name] = helper.make_tensor_type_proto(ELEMENT_TYPES.get(node.dtype, 0), node.shape)
         if node.size <= _MAX_SHAPE_ELEMENTS and (value := value_of(node)) is not None:
             data[name] = numpy_helper.from_array(value)
-    imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     try:
+        imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
         schema = onnx.defs.get_schema(proto.op_type, opsets.get(proto.domain, 1), proto.domain)
         return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, imports)
     except (
@@ -72,11 +71,11 @@ def folded(
     if any(value is None for value in values.values()):
         return {}
     outputs = [name for name in proto.output if name]
-    declared = (
-        [helper.make_empty_tensor_value_info(n) for n in part] for part in (values, outputs)
+    ins, outs = (
+        list(map(helper.make_empty_tensor_value_info, names)) for names in (values, outputs)
     )
     # On a bare node the evaluator would take the newest opset.
-    graph = helper.make_graph([proto], "node", *declared)
+    graph = helper.make_graph([proto], "node", ins, outs)
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, values)

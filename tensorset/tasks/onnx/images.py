@@ -146,8 +146,11 @@ def _resize(call: Call) -> Node:
         if sampling != Sampling(x.shape[axis], Fraction(1)):
             samplings[axis] = sampling
     if mode == "nearest" and samplings:
-        shift = {"floor": 0, "ceil": 0, "round_prefer_floor": -_HALF, "round_prefer_ceil": _HALF}
-        shifted = tuple(s._replace(start=s.start + shift[rounding]) for s in samplings.values())
+        shift = (
+            _HALF
+            * {"floor": 0, "ceil": 0, "round_prefer_floor": -1, "round_prefer_ceil": 1}[rounding]
+        )
+        shifted = tuple(s._replace(start=s.start + shift) for s in samplings.values())
         round_up = rounding in ("ceil", "round_prefer_floor")
         return apply(resize_nearest, x, axes=tuple(samplings), samplings=shifted, round_up=round_up)
     for axis, sampling in samplings.items():

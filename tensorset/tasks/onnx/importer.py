@@ -12,9 +12,10 @@ import onnx
 
 from tensorset.errors import TensorSetError
 from tensorset.ir.expr import FormulaError
+from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.tasks.graph.constants import Array, literal
 from tensorset.tasks.graph.idioms import recognize
-from tensorset.tasks.graph.node import Graph, Node, Problem
+from tensorset.tasks.graph.node import UNKNOWN_SHAPE, Graph, Node, Problem
 from tensorset.tasks.onnx import arithmetic, foreign, images, norms, products, shapes
 from tensorset.tasks.onnx.call import Call, UnsupportedError
 from tensorset.tasks.onnx.model import (
@@ -101,6 +102,8 @@ class Importer:
         nodes, uses = needed_nodes(graph)
         self._uses.update(uses)
         for proto in nodes:
+            if isinstance(proto.op_type, bytes) or isinstance(proto.domain, bytes):
+                raise TensorSetError("it is damaged: an operator's name is not text.")
             proto.domain = _domain(proto.domain)
             inputs = [self._value(name) if name else None for name in proto.input]
             try:
@@ -119,10 +122,10 @@ class Importer:
 
     def _convert(self, proto: onnx.NodeProto, inputs: list[Node | None]) -> Sequence[Node | None]:
         if proto.domain or proto.op_type not in (*CONVERTERS, "Constant", "If"):
-            narrow = [n.dtype for n in inputs if n and n.dtype.endswith(("8", "16", "int4"))]
-            raise UnsupportedError(f"the type {narrow[0]}" if narrow else "the operator")
+            other = [node.dtype for node in inputs if node and node.dtype not in DTYPE_BYTES]
+            raise UnsupportedError(f"the type {other[0]}" if other else "the operator")
         if any(name and node is None for name, node in zip(proto.input, inputs)):
-            raise UnsupportedError("the shape of an input is unknown")
+            raise UnsupportedError(UNKNOWN_SHAPE)
         first = proto.input[0] if proto.input else ""
         follows = self._producers.get(first, "") if self._uses[first] == 1 else ""
         call = Call(proto, inputs, self._opsets[""], follows)
@@ -198,7 +201,7 @@ class Importer:
         return self.values[name]
 
     def _define(self, name: str, node: Node | None) -> None:
-        if node and not node.size:  # it has nothing to compute
+        if node and not node.size and node.dtype in DTYPE_BYTES:  # it has nothing to compute
             shape, dtype = node.shape, node.dtype
             node = Node(shape, dtype, constant=True, load=lambda: np.zeros(shape, dtype))
         if node:

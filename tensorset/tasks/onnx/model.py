@@ -22,6 +22,13 @@ MAX_NODES = 200_000  # with functions inlined
 MAX_FUNCTION_DEPTH = 64
 MAX_RANK = 16
 
+# By NumPy's names, where it has the type.
+ELEMENT_TYPES = {
+    {"FLOAT": "float32", "DOUBLE": "float64"}.get(name, name.lower()): number
+    for name, number in onnx.TensorProto.DataType.items()
+}
+_DTYPE_NAMES = {number: name for name, number in ELEMENT_TYPES.items()}
+
 
 def read_model(path: Path) -> onnx.ModelProto:
     """Weights in other files are not read."""
@@ -87,11 +94,7 @@ def needed_nodes(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], Counter[
 
 
 def dtype_name(element_type: int) -> str:
-    if element_type == onnx.TensorProto.STRING:
-        return "string"
-    if element_type not in onnx.helper.get_all_tensor_dtypes():
-        return "unknown"
-    return str(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+    return _DTYPE_NAMES.get(element_type, "unknown")
 
 
 def weight_node(tensor: onnx.TensorProto, folder: Path) -> Node:

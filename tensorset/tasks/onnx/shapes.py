@@ -102,7 +102,7 @@ def _split(call: Call) -> list[Node]:
     sizes = call.numbers("split", 1)
     if sizes and (sum(sizes) != extent or min(sizes) < 0):
         raise ShapeError(f"cannot split {extent} elements into {list(sizes)}")
-    sizes = sizes or [-(-extent // count)] * call.outputs
+    sizes = sizes or (-(-extent // count),) * call.outputs
     edges = [min(edge, extent) for edge in accumulate(sizes, initial=0)]
     return [layers.part(x, axis, edges[n], edges[n + 1]) for n in range(len(sizes))]
 
