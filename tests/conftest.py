@@ -7,6 +7,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not the emulator")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real models, logs and TVM's answers, which is not part of the repository."""

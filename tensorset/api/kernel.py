@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tensorset.api.stored import load_schedule, program_row
+from tensorset.api.stored import load_task, program_row
+from tensorset.measure.gpu_kernel import GpuKernel
 from tensorset.measure.kernel import HostKernel, Kernel
 from tensorset.measure.targets import Target
 from tensorset.store.store import Store
@@ -13,5 +14,6 @@ def kernel(store: Store, program_id: str, target: str = "llvm") -> Kernel:
     parsed = Target.parse(target)
     task_id, full_id = store.resolve(program_id, ["program"])
     assert full_id is not None
-    schedule = load_schedule(store, program_row(store, task_id, full_id, parsed))
-    return HostKernel(schedule, parsed)
+    program = program_row(store, task_id, full_id, parsed)
+    kind = GpuKernel if parsed.kind == "cuda" else HostKernel
+    return kind(load_task(store, task_id), program["steps"], parsed)

@@ -57,6 +57,7 @@ def sample(
 ) -> Sampled:
     """Bring each task up to `programs` distinct programs, or to all that exist."""
     parsed = Target.parse(target)
+    parsed.check_arch()
     task_ids = selected_tasks(store, selection)
     return top_up(store, task_ids, parsed.kind, parsed.hardware(), programs, seed, progress)
 

@@ -12,7 +12,7 @@ from tensorset.errors import UsageError
 from tensorset.lower.nests import lower
 from tensorset.lower.printing import show_block
 from tensorset.measure.targets import Target
-from tensorset.measure.workers import Worker
+from tensorset.measure.workers import call_in_worker
 from tensorset.schedule.steps import parse_steps, replay
 from tensorset.store.store import Store
 from tensorset.tasks.task import Task
@@ -39,6 +39,8 @@ def show(store: Store, id: str, *, view: str | None = None, target: str | None =
     if view not in (*VIEWS, None):
         raise UsageError(f"there is no view called {view}. Use one of {', '.join(VIEWS)}.")
     parsed = Target.parse(target) if target else None
+    if parsed:
+        parsed.check_arch()
     task_id, program_id = store.resolve(id)
     own = {"task_id": task_id}
     facts = store.read("tasks", ["name", "flops", "input_shapes", "output_shapes"], own).to_pylist()
@@ -82,13 +84,10 @@ def _code(
     if kind == "cuda" and "arch" not in target.options:
         archs = re.findall(r"-arch=(sm_[0-9]+[af]?)", " ".join(measured_on))
         target = target.with_option("arch", archs[-1] if archs else OLDEST_ARCH)
-    worker = Worker()  # LLVM ends the process when it fails
-    try:
-        return worker.call(
-            _generate, load_task(store, program["task_id"]), program["steps"], view, target
-        )
-    finally:
-        worker.stop()
+        target.check_arch()
+    task = load_task(store, program["task_id"])
+    # LLVM ends its process when it fails.
+    return call_in_worker(_generate, task, program["steps"], view, target)
 
 
 def _generate(task: Task, steps: str, view: str, target: Target) -> str:

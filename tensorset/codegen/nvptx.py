@@ -9,21 +9,36 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorset.codegen import llvm
-from tensorset.codegen.arithmetic import operate
+from tensorset.codegen.arithmetic import cast, operate
 from tensorset.codegen.builder import Value
 from tensorset.codegen.emitter import Emitter
 from tensorset.codegen.expressions import STORED_TYPES, Dialect
-from tensorset.ir.expr import Tensor
+from tensorset.ir import expr as ir
+from tensorset.ir.expr import Expr, Lookup, Tensor
+from tensorset.ir.index import Div, Index, Min, Mod
 from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.lower.passes import prepare_for_gpu
-from tensorset.lower.program import Allocate, AllReduce, Barrier, Block, For, Program, Statement
+from tensorset.lower.program import (
+    Allocate,
+    AllReduce,
+    Barrier,
+    Block,
+    For,
+    Program,
+    Statement,
+    Store,
+    expressions,
+    statements,
+)
 from tensorset.lower.threads import WARP
+from tensorset.schedule.hardware import Hardware
 from tensorset.schedule.kernels import Launch
 from tensorset.schedule.state import BLOCKS, THREADS
 
 TRIPLE = "nvptx64-nvidia-cuda"
 
-_DIALECT = Dialect("i32", step_pointers=False, alignment=16, inline_math=True)
+MAX_NARROW_INDEX = 2**31 - 1
+_ALIGNMENT = 16  # of the widest load
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _REGISTERS = {kind: f"ctaid.{axis}" for kind, axis in zip(BLOCKS, "xyz")}
 _REGISTERS |= {kind: f"tid.{axis}" for kind, axis in zip(THREADS, "xyz")}
@@ -40,7 +55,12 @@ def kernel_name(number: int) -> str:
 
 
 def machine_for(arch: str) -> llvm.Machine:
-    return llvm.Machine(TRIPLE, arch)
+    # LLVM writes the oldest PTX that has the architecture, and shuffles came with Volta's.
+    return llvm.Machine(TRIPLE, arch, "+ptx60" if capability_of(arch) < 70 else "")
+
+
+def capability_of(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
 
 
 def emit_for_gpu(program: Program, launches: Sequence[Launch], arch: str) -> GpuModule:
@@ -48,14 +68,47 @@ def emit_for_gpu(program: Program, launches: Sequence[Launch], arch: str) -> Gpu
     tensors = (*program.task.inputs, *program.task.outputs, *buffers)
     globals_: dict[str, str] = {}
     for number, (body, launch) in enumerate(zip(bodies, launches)):
-        _Kernel(globals_, kernel_name(number)).define(tensors, body, launch)
+        _Kernel(globals_, kernel_name(number), _dialect(body)).define(tensors, body, launch)
     sizes = tuple(count * DTYPE_BYTES[tensor.dtype] for tensor, count in buffers.items())
     return GpuModule(llvm.module_text(machine_for(arch), globals_), tuple(launches), sizes)
 
 
+def _dialect(kernel: Block) -> Dialect:
+    """32-bit indices and aligned buffers, unless this kernel cannot have them."""
+    reach, shared = 0, {}
+    for statement in statements(kernel):
+        if isinstance(statement, For):
+            reach = max(reach, statement.var.extent)
+        elif isinstance(statement, Allocate) and statement.scope == "shared":
+            shared[statement.tensor] = statement.elements * DTYPE_BYTES[statement.tensor.dtype]
+        reach = max([reach, *map(_reach_of_indices, expressions(statement))])
+    padded = sum(size + -size % _ALIGNMENT for size in shared.values())
+    alignment = _ALIGNMENT if padded <= Hardware.cuda().max_shared else 1
+    index_type = "i32" if reach <= MAX_NARROW_INDEX else "i64"
+    return Dialect(index_type, step_pointers=False, alignment=alignment, inline_math=True)
+
+
+def _reach_of_indices(expr: Expr) -> int:
+    indices = (index for node in ir.walk(expr) for index in ir.indices_of(node))
+    return max(map(_reach, indices), default=0)
+
+
+def _reach(index: Index) -> int:
+    """A bound on every value met in computing `index`, in any order, and where guards fail too."""
+    total, inner = abs(index.const), 0
+    for atom, coefficient in index.terms.items():
+        total += abs(coefficient) * max(atom.hi, -atom.lo, 1)
+        if isinstance(atom, (Div, Mod, Min)):
+            # A negative numerator is lifted before it is divided.
+            inner = max(inner, _reach(atom.left) + max(-atom.left.lo, 0) + _reach(atom.right))
+        elif isinstance(atom, Lookup):
+            inner = max(inner, _reach_of_indices(atom.value))
+    return max(total, inner)
+
+
 class _Kernel(Emitter):
-    def __init__(self, globals_: dict[str, str], name: str) -> None:
-        super().__init__(globals_, _DIALECT)
+    def __init__(self, globals_: dict[str, str], name: str, dialect: Dialect) -> None:
+        super().__init__(globals_, dialect)
         self.name = name
         self.shared: dict[Tensor, Value] = {}
 
@@ -63,7 +116,12 @@ class _Kernel(Emitter):
         pointers = [self.b.given(f"%buffer{n}", _GLOBAL) for n in range(len(tensors))]
         self.x.buffers.update(zip(tensors, pointers))
         self.block(body)
-        parameters = ", ".join(f"{_GLOBAL} noalias {pointer.text}" for pointer in pointers)
+        # What a kernel only reads comes through the read-only cache, as with nvcc.
+        written = {s.target.tensor for s in statements(body) if isinstance(s, Store)}
+        parameters = ", ".join(
+            f"{_GLOBAL} noalias {'' if tensor in written else 'readonly '}{pointer.text}"
+            for tensor, pointer in zip(tensors, pointers)
+        )
         # Knowing the block's size, the assembler leaves each thread few enough registers to launch.
         bounds = f'"nvvm.maxntid"="{",".join(map(str, launch.block))}"'
         header = f"ptx_kernel void @{self.name}({parameters}) nounwind {bounds}"
@@ -76,7 +134,7 @@ class _Kernel(Emitter):
         if tensor not in self.shared:
             name = f"@{self.name}_shared{len(self.shared)}"
             array = f"[{allocation.elements} x {STORED_TYPES[tensor.dtype]}]"
-            alignment = _DIALECT.alignment
+            alignment = max(self.x.dialect.alignment, DTYPE_BYTES[tensor.dtype])
             self.b.globals[name] = (
                 f"{name} = internal addrspace(3) global {array} undef, align {alignment}"
             )
@@ -87,7 +145,8 @@ class _Kernel(Emitter):
         match statement:
             case For(var, kind, body):
                 name = self.declare(f"read.ptx.sreg.{_REGISTERS[kind]}", "i32", "")
-                self.x.rolled[var] = self.b.pure(f"call i32 {name}()", "i32", 1)
+                register = self.b.pure(f"call i32 {name}()", "i32", 1)
+                self.x.rolled[var] = cast(self.b, register, self.x.index_type)
                 self.block(body)
             case Barrier():
                 name = self.declare("barrier.cta.sync.aligned.all", "void", "i32")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
@@ -52,6 +53,10 @@ class Bench:
         self._prepared: object = None  # what the device's worker holds the tensors of
         self._loaded: set[int] = set()
         self._patience_s = PATIENCE_S
+        # Batches that it takes at once. Those that wait for the device keep the compile workers
+        # busy, who would otherwise idle behind each batch's slowest program.
+        self.capacity = 2 + len(slot.compile_cores) // 4 if slot.compiles_meanwhile else 1
+        self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -84,15 +89,22 @@ class Bench:
         return self.description
 
     def measure(
-        self, batch: Batch, go_on: Callable[[Trial], bool] = lambda _: True
+        self,
+        batch: Batch,
+        go_on: Callable[[Trial], bool] = lambda _: True,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> Iterator[list[Trial]]:
         """Finished trials, a few seconds' worth at a time.
 
-        `go_on` sees each trial after its first visit, and can end the batch there.
+        `go_on` sees each trial after its first visit, and can end the batch there. `is_wanted`
+        is asked when the batch's turn on the device has come.
         """
         self._check_size(batch.task)
         futures = [self._compilers.submit(self._compile, batch.task, *p) for p in batch.programs]
+        self._turn.acquire()
         try:
+            if not is_wanted():
+                return
             self._prepare(batch)
             if not self.slot.compiles_meanwhile:
                 wait(futures)
@@ -109,6 +121,7 @@ class Bench:
             if trials:
                 yield self._finish(batch, trials)
         finally:
+            self._turn.release()
             for future in futures:
                 future.cancel()
 

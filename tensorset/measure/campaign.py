@@ -27,6 +27,7 @@ class Work:
     done: int  # programs, counting those of earlier runs
     left: int
     failures: list[str] = field(default_factory=list)  # the errors since the last good program
+    unmeasurable: bool = False
 
 
 class Visited(NamedTuple):
@@ -77,7 +78,8 @@ def run_campaign(
     waiting = [(work.done, number) for number, work in enumerate(works) if work.left]
     heapq.heapify(waiting)
     events: queue.Queue[Event | Future[Bench]] = queue.Queue()
-    idle = list(benches)
+    idle = [b for n in range(max(b.capacity for b in benches)) for b in benches if n < b.capacity]
+    places = len(idle)
     with _threads_for(benches) as threads:
         while True:
             while idle and waiting and time.monotonic() < limits.deadline:
@@ -94,7 +96,7 @@ def run_campaign(
                     heapq.heappush(waiting, (work.done, number))
                 job = threads.submit(_measure, idle.pop(), work, batch, limits, events.put)
                 job.add_done_callback(events.put)
-            if len(idle) == len(benches):
+            if len(idle) == places:
                 return
             event = events.get()
             if isinstance(event, Future):
@@ -118,21 +120,26 @@ def _measure(
             commonest = Counter(work.failures).most_common(1)[0][0]
             reason = f"{limits.max_errors} programs in a row failed, most often with {commonest}"
             report(GaveUp(work, reason))
-        return len(work.failures) < limits.max_errors and time.monotonic() < limits.deadline
+        return is_wanted()
+
+    def is_wanted() -> bool:
+        given_up = work.unmeasurable or len(work.failures) >= limits.max_errors
+        return not given_up and time.monotonic() < limits.deadline
 
     try:
-        for trials in bench.measure(batch, go_on):
+        for trials in bench.measure(batch, go_on, is_wanted):
             report(Finished(work, bench, trials))
     except TaskError as error:
-        work.left = 0
-        report(GaveUp(work, str(error)))
+        if not work.unmeasurable:
+            work.left, work.unmeasurable = 0, True
+            report(GaveUp(work, str(error)))
     return bench
 
 
 @contextmanager
 def _threads_for(benches: Sequence[Bench]) -> Iterator[ThreadPoolExecutor]:
-    """A thread for each bench. An exception, such as Ctrl-C's, does not wait for their work."""
-    with ThreadPoolExecutor(len(benches)) as threads:
+    """A thread for each batch in hand. An exception, such as Ctrl-C's, does not wait for them."""
+    with ThreadPoolExecutor(sum(bench.capacity for bench in benches)) as threads:
         try:
             yield threads
         except BaseException:

@@ -85,6 +85,13 @@ class Target:
             return Hardware.cuda()
         return Hardware.cpu(self.cores or threads or len(system.usable_cores()))
 
+    def check_arch(self) -> None:
+        """Refuse an -arch that no code can be generated for. A log may still name one."""
+        if "arch" in self.options:
+            from tensorset.codegen.toolchain import check_arch  # bare cuda needs no LLVM
+
+            check_arch(self.options["arch"])
+
     def processor(self) -> Processor:
         from tensorset.codegen import processors  # sampling for bare llvm needs no LLVM
 

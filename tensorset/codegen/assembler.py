@@ -1,0 +1,79 @@
+"""PTX to machine code, with NVIDIA's ptxas. It needs no driver and no toolkit.
+
+The nvJitLink library is no quicker, and only makes relocatable code, for which kernels get up to
+twice the registers that nvcc would give them.
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+from tensorset.errors import TensorSetError
+
+# Newest first. CUDA 13's has no GPU before Turing, and its code needs a CUDA 13 driver.
+PACKAGES = ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
+
+_USAGE = re.compile(
+    r"Compiling entry function '(\w+)'.*?properties for \1\n"
+    r".*?(\d+) bytes spill stores.*?Used (\d+) registers",
+    re.DOTALL,
+)
+
+
+class AssemblerError(TensorSetError):
+    pass
+
+
+class Usage(NamedTuple):
+    registers: int  # of a thread
+    spill_bytes: int  # that the kernel's instructions store for lack of registers
+
+
+class Cubin(NamedTuple):
+    image: bytes
+    usage: dict[str, Usage]  # by kernel
+
+
+class Assembler(NamedTuple):
+    path: str
+    version: tuple[int, int]
+
+    def __str__(self) -> str:
+        return "ptxas {}.{}".format(*self.version)
+
+    def assemble(self, ptx: str, arch: str) -> Cubin:
+        """`arch` is the device's. The PTX may be for an older one."""
+        result = _run([self.path, "-v", f"-arch={arch}", "-", "-o", "/dev/stdout"], ptx)
+        report = result.stderr.decode(errors="replace").strip()
+        if result.returncode:
+            cause = " ".join(report.split()) or f"it ended with status {result.returncode}"
+            raise AssemblerError(f"{self} makes no code for {arch} ({cause})")
+        found = _USAGE.findall(report)
+        usage = {name: Usage(int(registers), int(spills)) for name, spills, registers in found}
+        return Cubin(result.stdout, usage)
+
+
+def installed() -> Iterator[Assembler]:
+    """Those of the packages, and then that of a toolkit on the PATH."""
+    paths = [
+        str(file.locate())
+        for package in PACKAGES
+        for distribution in metadata.distributions(name=package)
+        for file in distribution.files or ()
+        if file.name == "ptxas"
+    ]
+    for path in dict.fromkeys(filter(None, [*paths, shutil.which("ptxas")])):
+        if release := re.search(rb"release (\d+)\.(\d+)", _run([path, "--version"]).stdout):
+            yield Assembler(path, (int(release[1]), int(release[2])))
+
+
+def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(command, input=text.encode(), capture_output=True)
+    except OSError as error:
+        raise AssemblerError(f"NVIDIA's assembler does not start: {error}") from None

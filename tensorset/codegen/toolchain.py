@@ -1,0 +1,114 @@
+"""Which architecture code is generated for, and which assembler suits a device and its driver."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from tensorset.codegen import assembler, llvm, nvptx
+from tensorset.codegen.assembler import Assembler, AssemblerError, Cubin, Usage
+from tensorset.codegen.compiler import gpu_module
+from tensorset.errors import TensorSetError, UsageError
+from tensorset.schedule.kernels import Launch
+from tensorset.schedule.state import Schedule
+
+OLDEST_CAPABILITY = 50  # Maxwell, the oldest that CUDA 12 assembles for
+INSTALL = "Run `pip install '.[cuda]'` in TensorSet's checkout."
+
+
+class GpuBinary(NamedTuple):
+    image: bytes
+    launches: tuple[Launch, ...]
+    buffer_bytes: tuple[int, ...]  # of each buffer between kernels
+    usage: tuple[Usage, ...]  # of each kernel
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    arch: str  # of the PTX
+    device_arch: str  # of the machine code
+    assembler: Assembler
+
+    @classmethod
+    def choose(cls, arch: str | None, capability: int, driver: tuple[int, int]) -> Self:
+        """For a device whose `capability` is 90 for sm_90, and a driver of this CUDA version."""
+        device_arch = f"sm_{capability}"
+        if capability < OLDEST_CAPABILITY:
+            raise TensorSetError(
+                f"this GPU is {device_arch}, and the oldest that TensorSet compiles for is "
+                f"sm_{OLDEST_CAPABILITY}. Use a newer GPU."
+            )
+        if arch is None:
+            # PTX for an older GPU is assembled for one that is newer than LLVM.
+            older = (f"sm_{number}" for number in range(capability, 0, -1))
+            arch = next(filter(_is_known, older))
+        check_arch(arch)
+        if nvptx.capability_of(arch) > capability:
+            raise TensorSetError(
+                f"the target is {arch}, and this GPU is {device_arch}, which cannot run its code. "
+                "Use --target cuda, which takes the architecture from the GPU."
+            )
+        return cls(arch, device_arch, _assembler_for(_plain(arch), device_arch, driver))
+
+    def build(self, globals_: dict[str, str]) -> Cubin:
+        return self.assemble(llvm.module_text(nvptx.machine_for(self.arch), globals_))
+
+    def assemble(self, text: str) -> Cubin:
+        """From LLVM IR."""
+        ptx = llvm.to_assembly(nvptx.machine_for(_plain(self.arch)), text)
+        return self.assembler.assemble(ptx, self.device_arch)
+
+    def compile(self, schedule: Schedule) -> GpuBinary:
+        module = gpu_module(schedule, self.arch)
+        cubin = self.assemble(module.text)
+        usage = tuple(cubin.usage[nvptx.kernel_name(n)] for n in range(len(module.launches)))
+        return GpuBinary(cubin.image, module.launches, module.buffer_bytes, usage)
+
+
+def check_arch(arch: str) -> None:
+    if not _is_known(arch):
+        known = filter(_is_known, (f"sm_{number}" for number in range(OLDEST_CAPABILITY, 200)))
+        raise UsageError(
+            f"-arch={arch} is not among those of LLVM {llvm.LLVM_VERSION} that TensorSet supports: "
+            f"{', '.join(known)}. Use --target cuda, which suits any GPU, a newer one too."
+        )
+
+
+def _is_known(arch: str) -> bool:
+    recent = nvptx.capability_of(arch) >= OLDEST_CAPABILITY
+    return recent and llvm.recognizes(nvptx.machine_for(arch))
+
+
+def _plain(arch: str) -> str:
+    """Kernels use nothing that sm_90a adds to sm_90, and only the latter runs on later GPUs."""
+    return f"sm_{nvptx.capability_of(arch)}"
+
+
+def _assembler_for(arch: str, device_arch: str, driver: tuple[int, int]) -> Assembler:
+    """The newest that knows the PTX and the device, and whose code the driver can load."""
+    if driver[0] < 12:
+        raise TensorSetError(
+            "the NVIDIA driver is for CUDA {}.{}, and the assembler needs CUDA 12.0 or later. "
+            "Update the driver to release 525 or later.".format(*driver)
+        )
+    machine = nvptx.machine_for(arch)
+    empty = llvm.to_assembly(machine, llvm.module_text(machine, {}))
+    reasons = []
+    for candidate in assembler.installed():
+        if candidate.version[0] > driver[0]:
+            reasons.append(f"{candidate} needs a driver for CUDA {candidate.version[0]}")
+            continue
+        try:
+            candidate.assemble(empty, device_arch)
+        except AssemblerError as error:
+            reasons.append(str(error))
+        else:
+            return candidate
+    if not reasons:
+        raise TensorSetError(f"NVIDIA's assembler, ptxas, is not installed. {INSTALL}")
+    needs_12 = driver[0] == 12 or nvptx.capability_of(device_arch) < 75
+    raise TensorSetError(
+        f"no installed assembler makes {device_arch} code from {arch} PTX for a driver of CUDA "
+        f"{driver[0]}.{driver[1]}: {'; '.join(reasons)}. "
+        f"Run `pip install --upgrade {assembler.PACKAGES[needs_12]}`."
+    )

@@ -1,0 +1,168 @@
+"""An NVIDIA GPU as a device (docs/cuda.md)."""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorset.codegen.toolchain import INSTALL, GpuBinary
+from tensorset.errors import TensorSetError
+from tensorset.measure.device import Description, DeviceError, Policy, Visit
+from tensorset.measure.gpu import Gpu, Loaded, Platform
+from tensorset.measure.gpu_outputs import Outputs
+from tensorset.measure.gpu_timer import Sample, Timer
+from tensorset.measure.targets import Target
+from tensorset.tasks.expected import Expected
+from tensorset.tasks.task import Task
+
+POLICY = Policy(
+    method="interquartile mean of runs between events; stream held; L2 flushed; each run checked",
+    min_visits=1,
+    max_visits=3,
+    agreement=0.01,
+    enough_s=0.002,
+    once_s=0.005,
+)
+_MIN_SAMPLES, _MAX_RUNS = 4, 24
+_STANDARD_ERROR = 0.003  # relative: two such means are typically as far apart
+_DEFAULT_STACK_BYTES = 1024  # CUDA's
+
+
+class CudaDevice:
+    def __init__(self, target: Target, ordinal: int, platform: Platform) -> None:
+        # This process is ours, and with this debugging aid no stream could be held.
+        os.environ.pop("CUDA_LAUNCH_BLOCKING", None)
+        self._target = target
+        self._gpu = Gpu(target, ordinal, platform)
+        self._driver = self._gpu.driver
+        try:
+            from tensorset.measure.gpu_monitor import Monitor
+        except ModuleNotFoundError:
+            raise TensorSetError(f"nvidia-ml-py is not installed. {INSTALL}") from None
+        self._monitor = Monitor(self._driver.facts.pci_id)
+        with self._driver.current():
+            self._timer = Timer(self._gpu)
+        self._stack_bytes = _DEFAULT_STACK_BYTES
+
+    def describe(self) -> Description:
+        facts, toolchain = self._driver.facts, self._gpu.toolchain
+        cuda = "{}.{}".format(*facts.cuda_version)
+        return Description(
+            target=str(self._target.with_option("arch", toolchain.arch)),
+            compile=toolchain.compile,
+            policy=POLICY,
+            threads=None,
+            identity=facts.pci_id,
+            model=facts.model,
+            cores=facts.multiprocessors,
+            memory_bytes=facts.memory_bytes,
+            caches=[facts.l2_bytes],
+            limits={"arch": toolchain.device_arch, **facts.limits},
+            driver=self._monitor.driver_release or f"for CUDA {cuda}",
+            versions={"cuda": cuda, "assembler": str(toolchain.assembler), **facts.versions},
+        )
+
+    def prepare(
+        self, task: Task, inputs: Sequence[np.ndarray], expected: Sequence[Expected]
+    ) -> None:
+        with self._driver.current():
+            # What the last task had goes first, as the two may not fit together.
+            self._inputs: list[Any] = []
+            self._buffers: list[tuple[Any, int]] = []
+            self._outputs = Outputs(self._gpu, [])
+            if self._stack_bytes > _DEFAULT_STACK_BYTES:
+                self._reserve_stack(_DEFAULT_STACK_BYTES)
+            self._inputs = [self._gpu.copy_of(array) for array in inputs]
+            self._outputs = Outputs(self._gpu, expected)
+
+    def load(self, binary: GpuBinary) -> Loaded:
+        with self._driver.current():
+            program = self._gpu.load(binary)
+            # Left to the first launch, this could take long enough to count as a timeout.
+            stack_bytes = max(map(self._driver.stack_bytes, program.functions))
+            if stack_bytes > self._stack_bytes:
+                self._reserve_stack(stack_bytes)
+            self._buffers += [(None, 0)] * (len(binary.buffer_bytes) - len(self._buffers))
+            for number, size in enumerate(binary.buffer_bytes):
+                if size > self._buffers[number][1]:
+                    self._buffers[number] = self._driver.allocate(size), size
+        return program
+
+    def arm(self, program: Loaded) -> None:
+        self._first_visit = True  # the poison is laid before every run
+
+    def visit(self, program: Loaded) -> Visit:
+        first_visit, self._first_visit = self._first_visit, False
+        runs: list[Sample] = []
+        with self._driver.current():
+            self._timer.wake()
+            while not runs or not (self._wrong or _enough(runs)):
+                runs.append(self._run(program))
+                self._wrong: str | None = self._outputs.mismatch()
+        if self._wrong and not first_visit:
+            raise DeviceError(f"a later run was wrong, after right ones: {self._wrong}")
+        samples = _kept(runs)
+        condition = self._monitor.condition()
+        disturbed = bool(condition.shared) or not samples
+        samples = samples or [run.seconds for run in runs]
+        columns: dict[str, Any] = {
+            "registers": [usage.registers for usage in program.binary.usage],
+            "spill_bytes": [usage.spill_bytes for usage in program.binary.usage],
+            "throttled": condition.throttled,
+            "shared": disturbed or condition.shared,
+        }
+        if not self._wrong and min(samples) <= 0:
+            raise DeviceError("the GPU's events gave a run no time at all")
+        return Visit(samples, _typical(samples), _uncertainty(samples), disturbed, columns)
+
+    def mismatch(self) -> str | None:
+        return self._wrong
+
+    def _run(self, program: Loaded) -> Sample:
+        sizes = program.binary.buffer_bytes
+        buffers = [memory for memory, _ in self._buffers[: len(sizes)]]
+        for memory, size in zip(buffers, sizes):
+            self._driver.set_bytes(memory, 255, size)  # as floats, NaN
+        self._outputs.poison()
+        memories = [*self._inputs, *self._outputs.memories, *buffers]
+        return self._timer.sample(partial(self._gpu.launch, program, memories))
+
+    def _reserve_stack(self, size: int) -> None:
+        self._driver.reserve_stack(size)
+        self._stack_bytes = size
+
+
+def _kept(runs: Sequence[Sample]) -> list[float]:
+    """The first run also warms the GPU's address tables, which only a slow program can ignore."""
+    return [run.seconds for run in runs[1:] or runs if run.clean]
+
+
+def _enough(runs: Sequence[Sample]) -> bool:
+    if len(runs) == 1:
+        return runs[0].seconds > POLICY.once_s
+    samples = _kept(runs)
+    if len(runs) >= _MAX_RUNS or sum(run.seconds for run in runs[1:]) > POLICY.once_s:
+        return True
+    if sum(samples) >= POLICY.enough_s:
+        return True
+    return len(samples) >= _MIN_SAMPLES and (_uncertainty(samples) or 0) <= _STANDARD_ERROR
+
+
+def _typical(samples: Sequence[float]) -> float:
+    """The mean of the middle half. Unlike a median, it is finer than the ticks of the events."""
+    cut = (len(samples) + 1) // 4
+    return statistics.fmean(sorted(samples)[cut : len(samples) - cut])
+
+
+def _uncertainty(samples: Sequence[float]) -> float | None:
+    """The relative standard error of the mean."""
+    count, mean = len(samples), statistics.fmean(samples)
+    if count < 2 or mean <= 0:
+        return None
+    return math.sqrt(sum((x - mean) ** 2 for x in samples) / (count - 1) / count) / mean

@@ -1,0 +1,131 @@
+"""The emulator in the place of `tensorset.measure.cuda_driver`, and of NVIDIA's assembler."""
+
+import re
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+
+from gpu_emulator.launch import GLOBAL_ALIGNMENT, Fault, run_kernel
+from gpu_emulator.translate import translate
+from tensorset.codegen.assembler import Cubin, Usage
+from tensorset.codegen.toolchain import Toolchain
+from tensorset.measure.cuda_driver import Facts
+from tensorset.measure.device import DeviceError
+from tensorset.measure.gpu import Platform
+from tensorset.measure.native import aligned_bytes
+
+LAUNCH_S, ACCESS_S = 2e-6, 1e-10
+
+
+class EmulatedToolchain(Toolchain):
+    @classmethod
+    @cache
+    def choose(cls, *device):
+        return super().choose(*device)
+
+    def assemble(self, text):
+        names = re.findall(r"define ptx_kernel void @(\w+)", text)
+        return Cubin(text.encode(), dict.fromkeys(names, Usage(0, 0)))
+
+
+class EmulatedDriver:
+    """Work is done as soon as it is queued. As on a GPU, a fault shows later, and then for good."""
+
+    capability, cuda_version = 90, (13, 0)
+
+    @staticmethod
+    def count():
+        return 2
+
+    def __init__(self, ordinal):
+        self.facts = Facts(
+            model="emulator",
+            capability=self.capability,
+            multiprocessors=1,
+            memory_bytes=2**32,
+            l2_bytes=1024,
+            pci_id=f"emulated:{ordinal}",
+            limits={},
+            cuda_version=self.cuda_version,
+            versions={},
+        )
+        self.accesses = Counter()  # by scope, and "loads" or "stores"
+        self.now, self.fault, self.is_current = 0.0, None, False
+
+    @contextmanager
+    def current(self):
+        before, self.is_current = self.is_current, True
+        try:
+            yield
+        finally:
+            self.is_current = before
+
+    def check(self):
+        assert self.is_current, "no context is current"
+        if self.fault:
+            raise DeviceError(self.fault)
+
+    def allocate(self, size):
+        self.check()
+        assert size > 0
+        memory = aligned_bytes(size, GLOBAL_ALIGNMENT)
+        memory.fill(255)
+        return memory
+
+    def upload(self, memory, array):
+        self.check()
+        memory[: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+
+    def download(self, array, memory):
+        self.check()
+        assert array.flags.c_contiguous
+        array.reshape(-1).view(np.uint8)[:] = memory[: array.nbytes]
+
+    def set_bytes(self, memory, byte, size):
+        assert self.is_current and size <= memory.size
+        memory[:size] = byte
+
+    def load(self, image, names):
+        self.check()
+        functions = translate(image.decode())
+        return [functions[name] for name in names]
+
+    def stack_bytes(self, function):
+        return sum(array.bytes for array in function.arrays if array.scope == "local")
+
+    def reserve_stack(self, size):
+        self.check()
+
+    def launch(self, function, grid, block, arguments):
+        assert self.is_current
+        if self.fault:
+            return
+        try:
+            accesses = run_kernel(function, grid, block, arguments)
+        except Fault as fault:
+            self.fault = str(fault)
+        else:
+            self.accesses += accesses
+            self.now += LAUNCH_S + ACCESS_S * accesses.total()
+
+    def new_event(self):
+        self.check()
+        return SimpleNamespace(time=None)
+
+    def record(self, event):
+        assert self.is_current
+        self.now += LAUNCH_S / 2
+        event.time = self.now
+
+    def has_passed(self, event):
+        return False
+
+    def seconds_between(self, start, stop):
+        self.check()
+        return stop.time - start.time
+
+
+EMULATOR = Platform(EmulatedDriver, EmulatedToolchain)
