@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Container, Sequence
+from functools import cache
 
 from tensorset.ir.scalars import Number
 
@@ -32,24 +33,34 @@ class Frame:
 class Value:
     """An SSA value or a constant. It can be used for as long as its frame is open."""
 
-    __slots__ = ("frame", "known", "lanes", "scalar", "text")
+    __slots__ = ("frame", "known", "lanes", "scalar", "text", "type", "typed")
 
     def __init__(
         self, text: str, scalar: str, lanes: int, frame: Frame, known: Number | None = None
     ) -> None:
         self.text, self.scalar, self.lanes, self.frame = text, scalar, lanes, frame
         self.known = known
-
-    @property
-    def type(self) -> str:
-        return vector_type(self.scalar, self.lanes)
+        self.type = scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+        self.typed = f"{self.type} {text}"
 
     def __str__(self) -> str:
-        return f"{vector_type(self.scalar, self.lanes)} {self.text}"
+        return self.typed
 
 
 def vector_type(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+@cache
+def _overload(
+    name: str, scalar: str, result: str | None, lanes: int, arity: int
+) -> tuple[str, str]:
+    """An intrinsic's full name, and its declaration."""
+    for overloaded in (result, scalar) if result else (scalar,):
+        suffix = {"float": "f32", "double": "f64"}.get(overloaded, overloaded)
+        name += f".{suffix}" if lanes == 1 else f".v{lanes}{suffix}"
+    parameters = ", ".join([vector_type(scalar, lanes)] * arity)
+    return name, f"declare {vector_type(result or scalar, lanes)} @{name}({parameters})"
 
 
 class Builder:
@@ -58,7 +69,8 @@ class Builder:
         self.globals = globals_  # the module's declarations and definitions, by name
         self.root = Frame(0, "entry", None)
         self.frames = [self.root]
-        self._written: dict[object, Value] = {}
+        self._written: dict[str, Value] = {}
+        self._spread: dict[tuple[Value, int], Value] = {}
         self._count = 0
 
     def name(self, prefix: str = "%v") -> str:
@@ -105,17 +117,12 @@ class Builder:
             value = self._written[text] = self.fixed(text, scalar, lanes, frame)
         return value
 
-    def read(
-        self, text: str, scalar: str, lanes: int, pointer: Value, buffer: object, version: int
-    ) -> Value:
-        """A load. It leaves no branch, and no loop that writes `buffer`."""
-        value = self._written.get((text, version))
-        if value is None or not value.frame.open:
-            for frame in reversed(self.frames):
-                if frame is pointer.frame or frame.writes is None or buffer in frame.writes:
-                    break
-            value = self._written[text, version] = self.fixed(text, scalar, lanes, frame)
-        return value
+    def frame_for_load(self, pointer: Value, buffer: object) -> Frame:
+        """A load leaves no branch, and no loop that writes its buffer."""
+        for frame in reversed(self.frames):
+            if frame is pointer.frame or frame.writes is None or buffer in frame.writes:
+                break
+        return frame
 
     def spread(self, value: Value, lanes: int) -> Value:
         """`value` in every lane."""
@@ -123,12 +130,15 @@ class Builder:
             return value
         if value.known is not None:
             return Value(f"splat ({value})", value.scalar, lanes, self.root, value.known)
+        if spread := self._spread.get((value, lanes)):
+            return spread
         kind = vector_type(value.scalar, lanes)
         first = self.pure(
             f"insertelement {kind} poison, {value}, i32 0", value.scalar, lanes, value
         )
         text = f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
-        return self.pure(text, value.scalar, lanes, first)
+        spread = self._spread[value, lanes] = self.pure(text, value.scalar, lanes, first)
+        return spread
 
     def gather(self, values: Sequence[Value]) -> Value:
         """A vector of these scalars."""
@@ -160,21 +170,17 @@ class Builder:
 
     def call(self, name: str, scalar: str, *args: Value, convention: str = "") -> Value:
         """A call of a function with no effects, lane by lane."""
-        lanes = max(arg.lanes for arg in args)
-        a = [self.spread(arg, lanes) for arg in args]
-        text = f"call {convention}{vector_type(scalar, lanes)} @{name}({', '.join(map(str, a))})"
-        return self.pure(text, scalar, lanes, *a)
+        lanes = max([arg.lanes for arg in args])
+        vectors = [self.spread(arg, lanes) for arg in args]
+        listed = ", ".join([vector.typed for vector in vectors])
+        text = f"call {convention}{vector_type(scalar, lanes)} @{name}({listed})"
+        return self.pure(text, scalar, lanes, *vectors)
 
     def intrinsic(self, name: str, *args: Value, result: str | None = None) -> Value:
         """One of LLVM's own functions, overloaded on its operands and any other `result`."""
         lanes, scalar = max([arg.lanes for arg in args]), args[0].scalar
-        for overloaded in (result, scalar) if result else (scalar,):
-            suffix = {"float": "f32", "double": "f64"}.get(overloaded, overloaded)
-            name += f".{suffix}" if lanes == 1 else f".v{lanes}{suffix}"
-        if name not in self.globals:
-            parameters = ", ".join([vector_type(scalar, lanes)] * len(args))
-            returned = vector_type(result or scalar, lanes)
-            self.globals[name] = f"declare {returned} @{name}({parameters})"
+        name, declaration = _overload(name, scalar, result, lanes, len(args))
+        self.globals[name] = declaration
         return self.call(name, result or scalar, *args)
 
     def enter(self, writes: Container[object] | None) -> Frame:

@@ -14,6 +14,17 @@ from tensorset.schedule.hardware import Hardware
 from tensorset.schedule.kernels import check_program, launches
 from tensorset.schedule.state import Schedule
 
+# Passes that take most of LLVM's time, and that the emitter's code does not need. It steps its
+# own pointers and puts each offset beside its use, and processors reorder instructions anyway.
+_SKIPPED = ("-disable-lsr",)
+_SKIPPED_ON_CPU = (
+    *_SKIPPED,
+    "-disable-cgp",
+    "-enable-misched=false",
+    "-enable-post-misched=false",
+    "-post-RA-scheduler=false",
+)
+
 
 class CpuKernel(NamedTuple):
     code: bytes  # an object file
@@ -21,12 +32,16 @@ class CpuKernel(NamedTuple):
 
 
 def cpu_module(schedule: Schedule, processor: Processor) -> tuple[str, Needs]:
+    for option in _SKIPPED_ON_CPU:
+        llvm.set_option(option)
     nests = infer_bounds(schedule)
     check_program(nests, Hardware.cpu(1))  # no limit depends on the number of cores
     return emit_for_cpu(lower(schedule, nests), processor)
 
 
 def gpu_module(schedule: Schedule, arch: str) -> GpuModule:
+    for option in _SKIPPED:
+        llvm.set_option(option)
     nests = infer_bounds(schedule)
     check_program(nests, Hardware.cuda())
     return emit_for_gpu(lower(schedule, nests), launches(nests), arch)

@@ -14,13 +14,12 @@ from tensorset.codegen.builder import Value
 from tensorset.codegen.emitter import Emitter
 from tensorset.codegen.expressions import BUFFER_ALIGNMENT, Dialect
 from tensorset.codegen.processors import Processor
-from tensorset.ir.scalars import DTYPE_BYTES
+from tensorset.lower.like_llvm import MAX_STACK_BYTES
 from tensorset.lower.memory import Packing
 from tensorset.lower.passes import prepare_for_cpu
 from tensorset.lower.program import Allocate, For, Program, Statement
 from tensorset.schedule.state import Annotation, ScheduleError
 
-MAX_STACK_BYTES = 1024  # of one buffer, as in TVM; a larger one is in the workspace
 # No alignment is assumed, so a caller's arrays never need copying; unaligned loads cost no more.
 _DIALECT = Dialect("i64", step_pointers=True, alignment=1, inline_math=False)
 
@@ -80,7 +79,7 @@ class _Function(Emitter):
         return [self.b.fixed(f"load {kind}, {slot}", kind) for kind, slot in zip(types, slots)]
 
     def allocate(self, allocation: Allocate) -> Value:
-        size = allocation.elements * DTYPE_BYTES[allocation.tensor.dtype]
+        size = allocation.nbytes
         if size <= MAX_STACK_BYTES:
             return self.on_stack(allocation)
         if id(allocation) not in self.offsets:

@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
 
 from tensorset.codegen.builder import Builder, Value
 from tensorset.codegen.expressions import BUFFER_ALIGNMENT, STORED_TYPES, Dialect, Expressions
 from tensorset.ir import expr as ir
-from tensorset.ir.expr import Op
-from tensorset.ir.index import Var
-from tensorset.lower.program import Allocate, Block, For, If, Statement, Store, statements
+from tensorset.ir.expr import Op, Tensor
+from tensorset.ir.index import Atom, Var
+from tensorset.lower.program import (
+    Allocate,
+    Block,
+    Compound,
+    For,
+    If,
+    Statement,
+    Store,
+    statements,
+    stores_in,
+)
 from tensorset.schedule.state import Annotation
 
 _PLAIN_LOOPS = (Annotation.SERIAL, Annotation.UNROLL, Annotation.VECTORIZE)
 
-Key = tuple[int | None, ...]
+_Key = tuple[int | None, ...]  # a store's identity, then the values of a tile's variables
+
+
+class _Tile(NamedTuple):
+    """The totals of a reduction, while they are in registers."""
+
+    variables: list[Var]  # of the unrolled loops that tell them apart
+    totals: dict[_Key, Value]
+
+    def reached(self, unrolled: Mapping[Atom, int]) -> list[_Key]:
+        """The totals that are left to choose from, once these variables have their values."""
+        fixed = [(n, unrolled[var]) for n, var in enumerate(self.variables, 1) if var in unrolled]
+        return [key for key in self.totals if all(key[n] in (None, v) for n, v in fixed)]
 
 
 class Emitter(ABC):
@@ -24,10 +47,7 @@ class Emitter(ABC):
     def __init__(self, globals_: dict[str, str], dialect: Dialect) -> None:
         self.b = Builder(globals_, dialect.inline_math)
         self.x = Expressions(self.b, dialect)
-        # While a reduction's totals are in registers: the loops that tell them apart, and each
-        # total by its store and those loops' values.
-        self._tile: Sequence[Var] = ()
-        self._totals: dict[Key, Value] = {}
+        self._tiles: dict[Tensor, _Tile] = {}
 
     @abstractmethod
     def allocate(self, allocation: Allocate) -> Value:
@@ -48,7 +68,7 @@ class Emitter(ABC):
             if type(statement) is Store:
                 self._store(statement)
             elif type(statement) is For and statement.kind in _PLAIN_LOOPS:
-                if self._totals or not self._reduce_in_registers(statement):
+                if not self._reduce_in_registers(statement):
                     self._loop(statement)
             elif type(statement) is If:
                 self._guard(statement)
@@ -61,20 +81,28 @@ class Emitter(ABC):
 
     def rolled_loop(self, loop: For, first: Value, stop: Value) -> None:
         written = dict.fromkeys(s.target.tensor for s in statements(loop.body) if type(s) is Store)
+        tiles = [self._tiles[tensor] for tensor in written if tensor in self._tiles]
+        carried = [(tile, key) for tile in tiles for key in tile.reached(self.x.unrolled)]
+
+        def current() -> list[Value]:
+            return [tile.totals[key] for tile, key in carried]
+
+        def become(totals: list[Value]) -> None:
+            for (tile, key), total in zip(carried, totals):
+                tile.totals[key] = total
 
         def body(i: Value, totals: list[Value]) -> list[Value]:
             self.x.rolled[loop.var] = i
             if first.known == 0 and self.x.dialect.step_pointers:
                 self.x.counters.add(i)
-            self._totals = dict(zip(self._totals, totals))
+            become(totals)
             for tensor in written:
                 self.x.forget(tensor)
             self.block(loop.body)
             del self.x.rolled[loop.var]
-            return list(self._totals.values())
+            return current()
 
-        totals = self.b.loop(first, stop, written, list(self._totals.values()), body)
-        self._totals = dict(zip(self._totals, totals))
+        become(self.b.loop(first, stop, written, current(), body))
 
     def _loop(self, loop: For) -> None:
         if loop.kind == Annotation.SERIAL:
@@ -104,39 +132,56 @@ class Emitter(ABC):
             self.block(guard.body)
 
     def _store(self, store: Store) -> None:
-        if not self._totals:
+        tile = self._tiles.get(store.target.tensor)
+        if tile is None:
             self.x.store(store.target, self.x.value(store.value))
             return
         assert isinstance(store.value, Op)
-        key = id(store), *map(self.x.unrolled.get, self._tile)
-        total = self.x.combine(store.value, self._totals[key])
-        self._totals[key] = self.b.spread(total, self.x.lanes)
+        key = self._key(store, tile)
+        tile.totals[key] = self.b.spread(
+            self.x.combine(store.value, tile.totals[key]), self.x.lanes
+        )
+
+    def _key(self, store: Store, tile: _Tile) -> _Key:
+        return id(store), *map(self.x.unrolled.get, tile.variables)
 
     def _reduce_in_registers(self, loop: For) -> bool:
         """If `loop` only adds to a fixed set of totals, emit it with those in registers."""
-        inside = list(statements((loop,)))
-        stores = [s for s in inside if type(s) is Store and s.accumulates]
-        loops = [s for s in inside if type(s) is For and s.kind in _PLAIN_LOOPS]
-        if len(stores) + len(loops) < len(inside) or len({s.target.tensor for s in stores}) != 1:
+        # Stores to other tensors than the last one's are those of attached stages.
+        stores = list(stores_in((loop,)))
+        if not stores or (tensor := stores[-1][0].target.tensor) in self._tiles:
             return False
-        spatial = set().union(*(ir.leaves(store.target) for store in stores))
-        if loop.var in spatial or any(
-            s.kind == Annotation.SERIAL and s.var in spatial for s in loops
-        ):
+        found = [(store, path) for store, path in stores if store.target.tensor is tensor]
+        if not all(store.accumulates for store, _ in found):
             return False
+        spatial = set().union(*(ir.leaves(store.target) for store, _ in found))
+        around = {id(statement): statement for _, path in found for statement in path}
+        if loop.var in spatial or not all(_keeps_totals(s, spatial) for s in around.values()):
+            return False
+        loops = {n: s for n, s in around.items() if type(s) is For and s.var in spatial}
+        tile = _Tile([inner.var for inner in loops.values()], {})
 
-        self._tile = list(dict.fromkeys(s.var for s in loops if s.var in spatial))
-
-        def places(block: Block) -> Iterator[tuple[Store, Key]]:
+        def totals(block: Block) -> Iterator[Store]:
             for statement in block:
-                if isinstance(statement, Store):
-                    yield statement, (id(statement), *map(self.x.unrolled.get, self._tile))
-                elif isinstance(statement, For):
-                    for _ in self._copies(statement) if statement.var in spatial else [None]:
-                        yield from places(statement.body)
+                if type(statement) is Store and statement.target.tensor is tensor:
+                    yield statement
+                elif id(statement) in around:
+                    for _ in self._copies(loops[id(statement)]) if id(statement) in loops else [0]:
+                        yield from totals(around[id(statement)].body)
 
-        self._totals = {key: self.x.load(store.target) for store, key in places(loop.body)}
+        for store in totals(loop.body):
+            tile.totals[self._key(store, tile)] = self.x.load(store.target)
+        self._tiles[tensor] = tile
         self._loop(loop)
-        for store, key in places(loop.body):
-            self.x.store(store.target, self._totals.pop(key))
+        del self._tiles[tensor]
+        for store in totals(loop.body):
+            self.x.store(store.target, tile.totals[self._key(store, tile)])
         return True
+
+
+def _keeps_totals(statement: Compound, spatial: Container[Atom]) -> bool:
+    """Whether every run of the statement adds to the same totals, at constant addresses."""
+    if type(statement) is For:
+        moves = statement.kind == Annotation.SERIAL and statement.var in spatial
+        return statement.kind in _PLAIN_LOOPS and not moves
+    return type(statement) is Allocate

@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple, TypeVar
 
 from tensorset.codegen.arithmetic import add_product, cast, operate
-from tensorset.codegen.builder import TYPES, Builder, Value, vector_type
+from tensorset.codegen.builder import TYPES, Builder, Frame, Value, vector_type
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Const, Expr, IndexTest, Load, Lookup, Op, Position, Tensor
 from tensorset.ir.index import Atom, Div, Index, Min, Mod, Var, constant
@@ -51,9 +51,10 @@ class Expressions:
         self.rolled: dict[Atom, Value] = {}
         self.lane: Var | None = None
         self.counters: set[Value] = set()  # of the loops that pointers advance with
-        self._versions: dict[Tensor, int] = {}
         self._bases: dict[object, tuple[Value, int]] = {}
-        self._stored: dict[Tensor, tuple[object, dict[int, Value]]] = {}
+        # What is known to be in memory, by place and lanes, and the frame in which that holds.
+        self._known: dict[Tensor, dict[tuple[_Place, int], tuple[Value, Frame]]] = {}
+        self._last_store: dict[Tensor, tuple[Value, int, int]] = {}  # base, lanes, places known
         self._leaves: dict[Atom, tuple[Atom, ...]] = {}
         self._resolved: dict[object, Index] = {}
         self._table_keys: dict[int, tuple[Expr, tuple[Atom, ...], bool]] = {}
@@ -120,15 +121,16 @@ class Expressions:
         if stride not in (0, 1):
             return self.b.gather(self._each_lane(lambda _: self.load(load)))
         lanes, place = self.lanes if stride else 1, self._place(tensor, index)
-        if stored := self._stored.get(tensor):
-            key, values = stored
-            if key == (place.base, lanes, self.b.frames[-1]) and place.offset in values:
-                return values[place.offset]
-        scalar = STORED_TYPES[load.dtype]
-        pointer, where = self._pointer(tensor, place)
-        text = f"load {vector_type(scalar, lanes)}, {where}"
-        value = self.b.read(text, scalar, lanes, pointer, tensor, self._versions.get(tensor, 0))
-        return cast(self.b, value, "i1") if load.dtype == "bool" else value
+        known = self._known.setdefault(tensor, {})
+        value, frame = known.get((place, lanes), (None, None))
+        if value is None or frame is None or not frame.open:
+            frame = self.b.frame_for_load(place.base, tensor)
+            scalar = STORED_TYPES[load.dtype]
+            text = f"load {vector_type(scalar, lanes)}, {self._pointer(tensor, place, frame)}"
+            value = self.b.fixed(text, scalar, lanes, frame)
+            value = cast(self.b, value, "i1") if load.dtype == "bool" else value
+            known[place, lanes] = value, frame
+        return value
 
     def store(self, target: Load, value: Value) -> None:
         tensor, index = target.tensor, target.indices[0]
@@ -138,18 +140,23 @@ class Expressions:
             return
         place = self._place(tensor, index)
         stored = self.b.convert("zext", value, "i8") if target.dtype == "bool" else value
-        self.b.write(f"store {stored}, {self._pointer(tensor, place)[1]}")
-        # Remember a run of stores that cannot overlap, so that the next statement need not load.
-        key, previous = (place.base, value.lanes, self.b.frames[-1]), self._stored.get(tensor)
-        values = previous[1] if previous and previous[0] == key else {}
-        values[place.offset] = value
-        self.forget(tensor)
-        self._stored[tensor] = key, values
+        frame = self.b.frames[-1]
+        self.b.write(f"store {stored.typed}, {self._pointer(tensor, place, frame)}")
+        # A run of stores of one width from one base cannot overlap, so each can still be reused.
+        if self._last_store.get(tensor) != (
+            place.base,
+            value.lanes,
+            len(self._known.get(tensor, ())),
+        ):
+            self.forget(tensor)
+        known = self._known.setdefault(tensor, {})
+        known[place, value.lanes] = value, frame
+        self._last_store[tensor] = place.base, value.lanes, len(known)
 
     def forget(self, tensor: Tensor) -> None:
         """The buffer may have changed: what was loaded from it or stored to it no longer holds."""
-        self._versions[tensor] = self._versions.get(tensor, 0) + 1
-        self._stored.pop(tensor, None)
+        self._known.pop(tensor, None)
+        self._last_store.pop(tensor, None)
 
     def _each_lane(self, action: Callable[[int], T]) -> list[T]:
         lane, self.lane = self.lane, None
@@ -275,13 +282,20 @@ class Expressions:
         by = self._sum([(by, coefficient)], 0)
         return self.b.pure(f"getelementptr {element}, {base}, {by}", base.scalar, 1, base, by)
 
-    def _pointer(self, tensor: Tensor, place: _Place) -> tuple[Value, str]:
-        """The pointer, and how a load or store spells it."""
-        pointer, offset, step = place
+    def _pointer(self, tensor: Tensor, place: _Place, frame: Frame) -> str:
+        """How a load or store in `frame` spells its address.
+
+        The offset is added right beside it, which lets it become part of the instruction.
+        """
+        base, offset, step = place
+        pointer = base.typed
         if offset:
-            element = STORED_TYPES[tensor.dtype]
-            text = f"getelementptr {element}, {pointer}, {self.index_type} {offset}"
-            pointer = self.b.pure(text, pointer.scalar, 1, pointer)
+            name, element = self.b.name(), STORED_TYPES[tensor.dtype]
+            frame.lines.append(
+                f"  {name} = getelementptr {element}, {pointer}, {self.index_type} {offset}"
+            )
+            pointer = f"{base.scalar} {name}"
         size = DTYPE_BYTES[tensor.dtype]
-        alignment = max(gcd(gcd(step, offset) * size, self.dialect.alignment), size)
-        return pointer, f"{pointer}, align {alignment}"
+        return (
+            f"{pointer}, align {max(gcd(step * size, offset * size, self.dialect.alignment), size)}"
+        )

@@ -29,9 +29,12 @@ def initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    # These hold for the whole process. The emitter already steps pointers, and strength
-    # reduction would take longer than all the rest of code generation.
-    llvm.set_option("tensorset", "-disable-lsr")
+
+
+@cache
+def set_option(option: str) -> None:
+    """For the whole process, and for good: so kernels are compiled in workers, never a user's."""
+    llvm.set_option("tensorset", option)
 
 
 @cache

@@ -27,10 +27,14 @@ _LOG_ERFC = (
 
 
 def call(b: Builder, function: str, args: Sequence[Value]) -> Value:
-    """Write a function out here, or else call it and give the module its definition."""
+    """A GPU has the function written out in place, and a CPU calls it."""
     lanes = max(arg.lanes for arg in args)
     if b.inline_math:
         return _FUNCTIONS[function](*(_Real(b, b.spread(arg, lanes)) for arg in args)).value
+    if lanes == 1:  # the C library's, as in TVM: with tables, they are quicker one at a time
+        name = f"{function}f"
+        b.globals[name] = f"declare float @{name}({', '.join(['float'] * len(args))})"
+        return b.call(name, "float", *args)
     name = f"{function}.{lanes}"
     b.globals.update(_definitions(function, name, lanes, len(args)))
     return b.call(name, "float", *args, convention="fastcc ")

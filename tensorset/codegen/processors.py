@@ -36,7 +36,11 @@ class Processor(NamedTuple):
     def flush_line(self, pointer: str) -> str:
         """The instruction that takes a line out of every cache."""
         if not self.is_x86:
-            return f'call void asm sideeffect "dc civac, $0", "r,~{{memory}}"(ptr {pointer})'
+            # DC CIVAC, by its number: llvmlite can read inline assembly only for the host.
+            return (
+                f"%number = ptrtoint ptr {pointer} to i64\n"
+                '  call void @llvm.write_register.i64(metadata !{!"1:3:7:14:1"}, i64 %number)'
+            )
         # The plain instruction waits for each line, and takes many times as long.
         name = "clflushopt" if "+clflushopt" in self.machine.features else "sse2.clflush"
         return f"call void @llvm.x86.{name}(ptr {pointer})"
@@ -45,7 +49,7 @@ class Processor(NamedTuple):
     def await_flushes(self) -> str:
         if self.is_x86:
             return "call void @llvm.x86.sse2.mfence()"
-        return 'call void asm sideeffect "dsb sy", "~{memory}"()'
+        return "call void @llvm.aarch64.dsb(i32 15)"
 
     @property
     def pause(self) -> str:

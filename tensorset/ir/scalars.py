@@ -58,6 +58,8 @@ OPERATIONS = {
     name: Operation(1, _FLOAT)
     for name in ("sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "floor", "ceil", "round")
 }
+# The operations that no processor has an instruction for.
+MATH_FUNCTIONS = frozenset(("exp", "log", "pow", "tanh", "erf", "sin", "cos"))
 
 # A reduction's name, and the operation that takes in one more value.
 REDUCERS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}

@@ -6,18 +6,29 @@ from collections.abc import Iterator, Sequence
 
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Tensor
-from tensorset.lower import threads, unrolling, vectors
+from tensorset.lower import like_llvm, threads, unrolling, vectors
 from tensorset.lower.memory import Packing, lay_out
-from tensorset.lower.program import Allocate, Block, For, If, Program, Statement, transform
-from tensorset.schedule.state import ScheduleError
+from tensorset.lower.program import (
+    Allocate,
+    Block,
+    For,
+    If,
+    Program,
+    Statement,
+    statements,
+    transform,
+)
+from tensorset.lower.rolling import roll_up
+from tensorset.schedule.state import Annotation, ScheduleError
 
 
 def prepare_for_cpu(program: Program, vector_width: int) -> tuple[Block, tuple[Packing, ...]]:
     body, packings = lay_out(program, pack=True)
+    annotated = {s.var for s in statements(body) if type(s) is For and s.kind == Annotation.UNROLL}
     body = transform(body, vectors.settle_vector_loop)
     body = transform(unrolling.unroll_by_pragma(body), _hoist_guards)
-    body = vectors.vectorize_implicitly(body, vector_width)
-    return unrolling.unroll_small_loops(body), packings
+    body = like_llvm.optimize(body, vector_width)
+    return roll_up(transform(body, like_llvm.unroll_small_loop), annotated), packings
 
 
 def prepare_for_gpu(
@@ -42,7 +53,8 @@ def prepare_for_gpu(
         body = transform(threads.share_work(body, shape), vectors.settle_vector_loop)
         body = threads.place_barriers(transform(body, threads.sink_virtual_thread))
         body = transform(unrolling.unroll_by_pragma(body), _hoist_guards)
-        prepared.append(unrolling.unroll_for_registers(unrolling.unroll_small_loops(body)))
+        body = transform(body, like_llvm.unroll_small_loop)
+        prepared.append(unrolling.unroll_for_registers(body))
     return prepared, buffers
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorset.ir.expr import Op
+from tensorset.ir.expr import Op, rewrite
+from tensorset.ir.index import Index, Var
 from tensorset.ir.printing import show
 from tensorset.lower.program import (
     Allocate,
@@ -15,6 +16,7 @@ from tensorset.lower.program import (
     If,
     Store,
     UnrollLimit,
+    map_own_expressions,
 )
 from tensorset.schedule.state import BLOCKS, THREADS, Annotation
 
@@ -24,31 +26,42 @@ _LOOP_KINDS |= {kind: f"threadIdx.{axis}" for kind, axis in zip(THREADS, "xyz")}
 
 
 def show_block(block: Block) -> str:
-    return "".join(f"{line}\n" for line in _lines(block, ""))
+    return "".join(f"{line}\n" for line in _lines(block, "", {}))
 
 
-def _lines(block: Block, indent: str) -> Iterator[str]:
-    for statement in block:
+def _lines(block: Block, indent: str, names: dict[Var, str]) -> Iterator[str]:
+    renamed: dict[Var, Index] = {var: Var(name, var.extent).index for var, name in names.items()}
+    for original in block:
+        statement = map_own_expressions(original, lambda expr: rewrite(expr, renamed))
         match statement:
-            case Store(target, Op(name, (_, operand))) if statement.accumulates:
-                yield f"{indent}{show(target)} {name}= {show(operand)}"
+            case Store(target, Op(operation, (first, operand))) if first == target:
+                yield f"{indent}{show(target)} {operation}= {show(operand)}"
             case Store(target, value):
                 yield f"{indent}{show(target)} = {show(value)}"
             case For(var, kind, body):
-                yield f"{indent}for {var} in {_LOOP_KINDS[kind]}({var.extent}):"
-                yield from _lines(body, indent + "  ")
+                name = _short_name(var, names)
+                yield f"{indent}for {name} in {_LOOP_KINDS[kind]}({var.extent}):"
+                yield from _lines(body, indent + "  ", names | {var: name})
             case If(condition, body):
                 yield f"{indent}if {show(condition)}:"
-                yield from _lines(body, indent + "  ")
+                yield from _lines(body, indent + "  ", names)
             case UnrollLimit(limit, body):
                 yield f"{indent}with auto_unroll({limit}):"
-                yield from _lines(body, indent + "  ")
+                yield from _lines(body, indent + "  ", names)
             case Allocate(tensor, scope, box, _, body):
                 sizes = [span.width + 1 for span in box]
                 where = "" if scope == "global" else f" in {scope} memory"
                 yield f"{indent}allocate {tensor.name}{sizes}{where}"
-                yield from _lines(body, indent)
+                yield from _lines(body, indent, names)
             case AllReduce(partial, operation, thread):
-                yield f"{indent}{show(partial)} = all_reduce({operation}, over {thread})"
+                yield f"{indent}{show(partial)} = all_reduce({operation}, over {names[thread]})"
             case Barrier():
                 yield f"{indent}barrier()"
+
+
+def _short_name(var: Var, names: dict[Var, str]) -> str:
+    """A name that no enclosing loop has. A fused loop's own lists all that went into it."""
+    name = "f" if "@" in var.name else var.name
+    while name in names.values():
+        name += "'"
+    return name

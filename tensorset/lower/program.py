@@ -13,6 +13,7 @@ from typing import cast
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Expr, Load, Tensor
 from tensorset.ir.index import ZERO, Atom, Index, Span, Var, constant
+from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.schedule.state import Annotation, Scope
 from tensorset.tasks.task import Task
 
@@ -56,6 +57,10 @@ class Allocate:
     @property
     def elements(self) -> int:
         return self.strides[0] * (self.box[0].width + 1) if self.box else 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * DTYPE_BYTES[self.tensor.dtype]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +107,17 @@ def statements(block: Block) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Compound):
             yield from statements(statement.body)
+
+
+def stores_in(
+    block: Block, around: tuple[Compound, ...] = ()
+) -> Iterator[tuple[Store, tuple[Compound, ...]]]:
+    """Every store, with the statements that enclose it, outermost first."""
+    for statement in block:
+        if isinstance(statement, Store):
+            yield statement, around
+        elif isinstance(statement, Compound):
+            yield from stores_in(statement.body, (*around, statement))
 
 
 def expressions(statement: Statement) -> tuple[Expr, ...]:

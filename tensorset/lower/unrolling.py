@@ -5,17 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorset.ir import expr as ir
-from tensorset.ir.expr import Op
 from tensorset.ir.index import Atom
-from tensorset.ir.scalars import OPERATIONS
 from tensorset.lower.program import (
     Allocate,
     Block,
     Compound,
     For,
-    If,
     Statement,
-    Store,
     UnrollLimit,
     expressions,
     statements,
@@ -25,8 +21,6 @@ from tensorset.lower.program import (
 from tensorset.schedule.state import BOUND, Annotation
 
 MAX_DEPTH = 8  # TVM's limit on the unrolled loops inside one that it unrolls
-# LLVM's O3 writes out a loop of about this many multiply-adds without being asked.
-SMALL_LOOP_COST = 64
 # A GPU keeps a local array in registers only if its indices are constants.
 MAX_REGISTER_ARRAY = 256
 
@@ -39,12 +33,7 @@ class _Size(NamedTuple):
 
 def unroll_by_pragma(block: Block) -> Block:
     """TVM's rule: from the inside out, unroll while the statements stay within the limit."""
-    return _unroll(block, 0, weighed=False)[0]
-
-
-def unroll_small_loops(block: Block) -> Block:
-    """What the optimiser behind TVM would go on to unroll."""
-    return _unroll(block, SMALL_LOOP_COST, weighed=True)[0]
+    return _unroll(block, 0)[0]
 
 
 def unroll_for_registers(block: Block) -> Block:
@@ -61,31 +50,30 @@ def unroll_for_registers(block: Block) -> Block:
     def unroll(loop: Statement) -> Block:
         if isinstance(loop, For) and loop.kind == Annotation.SERIAL and loop.var in indexing:
             unrolled = For(loop.var, Annotation.UNROLL, loop.body)
-            if _unroll((unrolled,), 0, weighed=False)[1].steps <= 8 * MAX_REGISTER_ARRAY:
+            if _unroll((unrolled,), 0)[1].steps <= 8 * MAX_REGISTER_ARRAY:
                 return (unrolled,)
         return (loop,)
 
     return transform(block, unroll)
 
 
-def _unroll(block: Block, limit: int, weighed: bool) -> tuple[Block, _Size]:
+def _unroll(block: Block, limit: int) -> tuple[Block, _Size]:
     result: list[Statement] = []
     total = _Size(0, 0, False)
     for statement in block:
         if isinstance(statement, UnrollLimit):
-            body, size = _unroll(statement.body, statement.limit, weighed)
+            body, size = _unroll(statement.body, statement.limit)
             result += body
         elif isinstance(statement, Compound):
-            body, size = _unroll(statement.body, limit, weighed)
+            body, size = _unroll(statement.body, limit)
             if isinstance(statement, For):
                 kind, size = _decide(statement, size, limit)
                 result.append(For(statement.var, kind, body))
             else:
                 result.append(with_body(statement, body))
-                size = size._replace(steps=size.steps + 4 * (weighed and type(statement) is If))
         else:
             result.append(statement)
-            size = _Size(_cost(statement) if weighed else 1, 0, False)
+            size = _Size(1, 0, False)
         total = _Size(
             total.steps + size.steps, max(total.depth, size.depth), total.rolled or size.rolled
         )
@@ -100,15 +88,3 @@ def _decide(loop: For, inside: _Size, limit: int) -> tuple[Annotation, _Size]:
     if loop.kind == Annotation.UNROLL or (loop.kind == Annotation.SERIAL and fits):
         return Annotation.UNROLL, _Size(steps, inside.depth + 1, inside.rolled)
     return loop.kind, inside._replace(rolled=True)
-
-
-def _cost(statement: Statement) -> int:
-    """In multiply-adds. Only accumulations gain much from unrolling, since they share loads."""
-    if not isinstance(statement, Store):
-        return 1
-    operations = [node.name for node in ir.walk(statement.value) if isinstance(node, Op)]
-    # Branches and math functions are the operations that cannot be folded.
-    heavy = sum(
-        name not in ("cast", "select") and not OPERATIONS[name].evaluate for name in operations
-    )
-    return (1 if statement.accumulates else 8) + 8 * heavy

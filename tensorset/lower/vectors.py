@@ -7,7 +7,6 @@ from tensorset.ir.expr import Expr, IndexTest, Op
 from tensorset.ir.index import Index, Var, constant
 from tensorset.lower.program import (
     Block,
-    Compound,
     For,
     If,
     Statement,
@@ -17,12 +16,10 @@ from tensorset.lower.program import (
     statements,
     substitute,
     transform,
-    with_body,
 )
 from tensorset.schedule.state import Annotation
 
 MAX_LANES = 64  # a longer vector loop is cut into pieces; Ansor's own have at most 16
-MIN_IMPLICIT_LANES = 4  # below this LLVM seldom finds that vectors pay
 
 
 def settle_vector_loop(loop: Statement) -> Block:
@@ -31,48 +28,15 @@ def settle_vector_loop(loop: Statement) -> Block:
         return (loop,)
     lane = loop.var
     body = transform(loop.body, lambda s: (map_own_expressions(s, lambda e: _lift(e, lane)),))
-    if not all(_allows_vectors(statement, lane) for statement in statements(body)):
+    if not all(allows_vectors(statement, lane) for statement in statements(body)):
         return (For(lane, Annotation.SERIAL, loop.body),)
     if lane.extent > MAX_LANES:
-        return _in_vectors(For(lane, Annotation.SERIAL, body), MAX_LANES)
+        return in_vectors(For(lane, Annotation.SERIAL, body), MAX_LANES)
     return (For(lane, loop.kind, body),)
 
 
-def vectorize_implicitly(block: Block, width: int) -> Block:
-    """Do what LLVM's vectorizers do for TVM to the contiguous loops that a schedule leaves alone.
-
-    `for j<20: c[j] += a * b[j]` with a `width` of 8 is two vectors of 8 and one of 4.
-    """
-    result: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, For) and statement.kind == Annotation.VECTORIZE:
-            result.append(statement)
-        elif isinstance(statement, For) and _is_contiguous(statement):
-            result += _in_vectors(statement, width)
-        elif isinstance(statement, Compound):
-            result.append(with_body(statement, vectorize_implicitly(statement.body, width)))
-        else:
-            result.append(statement)
-    return tuple(result)
-
-
-def _is_contiguous(loop: For) -> bool:
-    lane = loop.var
-    if loop.kind > Annotation.UNROLL or lane.extent < MIN_IMPLICIT_LANES or len(loop.body) != 1:
-        return False
-    store = loop.body[0]
-    if not isinstance(store, Store) or store.target.indices[0].terms.get(lane) != 1:
-        return False
-    for load in (store.target, *ir.loads(store.value)):
-        rest = load.indices[0]
-        if rest.terms.get(lane) == 1:
-            rest -= lane.index
-        if lane in rest.leaves():
-            return False
-    return _allows_vectors(store, lane)
-
-
-def _in_vectors(loop: For, width: int) -> Block:
+def in_vectors(loop: For, width: int) -> Block:
+    """`for j<20` with a `width` of 8 is a loop over two vectors of 8, then a vector of 4."""
     var = loop.var
     if var.extent <= width:
         return (For(var, Annotation.VECTORIZE, loop.body),)
@@ -90,7 +54,7 @@ def _in_vectors(loop: For, width: int) -> Block:
     return main + vector(constant(whole * width), left) if left else main
 
 
-def _allows_vectors(statement: Statement, lane: Var) -> bool:
+def allows_vectors(statement: Statement, lane: Var) -> bool:
     if isinstance(statement, For):
         return statement.kind in (Annotation.SERIAL, Annotation.UNROLL)
     if not isinstance(statement, (If, Store)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from tensorset.codegen import llvm, processors
 from tensorset.codegen.compiler import compile_for_cpu
 from tensorset.errors import UsageError
 from tensorset.measure import native, system
+from tensorset.measure.jobs import compile_program
 from tensorset.measure.targets import Target
-from tensorset.schedule.state import Schedule
+from tensorset.measure.workers import call_in_worker
 from tensorset.tasks.task import Task
 
 
@@ -50,9 +51,10 @@ class Kernel:
 
 
 class HostKernel(Kernel):
-    def __init__(self, schedule: Schedule, target: Target) -> None:
-        super().__init__(schedule.task)
-        code, self._needs = compile_for_cpu(schedule, processors.on_this_host(target.processor()))
+    def __init__(self, task: Task, steps: str, target: Target) -> None:
+        super().__init__(task)
+        compile_ = partial(compile_for_cpu, processor=processors.on_this_host(target.processor()))
+        code, self._needs = call_in_worker(compile_program, compile_, task.definition, steps)
         self._library = llvm.Library(code, "kernel")
         self._threads = min(target.cores or 2**31, len(system.usable_cores()))
         self._workspace = native.aligned_bytes(self._needs.workspace_bytes(self._threads))

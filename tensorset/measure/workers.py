@@ -177,6 +177,17 @@ class WorkerPool:
             worker.stop()
 
 
+def call_in_worker(
+    function: Callable[..., Result], *args: Any, timeout: float | None = None
+) -> Result:
+    """One call, in a worker of its own."""
+    worker = Worker()
+    try:
+        return worker.call(function, *args, timeout=timeout)
+    finally:
+        worker.stop()
+
+
 def map_in_workers(function: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result]:
     """`map` on all usable cores: in order, and with only a few jobs taken ahead."""
     size = len(system.usable_cores())

@@ -1,0 +1,100 @@
+"""A right answer at the wrong speed is a wrong label, so this looks at the code itself."""
+
+import re
+from random import Random
+
+import numpy as np
+import pytest
+from cpu_programs import SIDES, by_steps, run, sampled
+from small_tasks import double, matmul, matmul_relu, padded_conv
+
+from tensorset.codegen import llvm, processors
+from tensorset.codegen.compiler import cpu_module
+from tensorset.codegen.runtime import runtime_text
+from tensorset.tasks.inputs import make_inputs
+from tensorset.tasks.sources import operator_task
+
+AVX2 = processors.named("x86_64-linux-gnu", "core-avx2", None)
+ARM = processors.named("aarch64-linux-gnu", "neoverse-n1", None)
+
+
+def assembly(schedule, processor=AVX2):
+    return llvm.to_assembly(processor.machine, cpu_module(schedule, processor)[0])
+
+
+def multiplications(schedule):
+    """How many the compiled kernel executes, by a counter beside each instruction."""
+    counter = np.zeros(1, np.int64)
+    address = f"ptr inttoptr (i64 {counter.ctypes.data} to ptr)"
+
+    def count(match):
+        return f"{match[0]}\n  atomicrmw add {address}, i64 {match[1] or 1} monotonic"
+
+    pattern = r"= (?:fmul contract|call(?= [^@]*@llvm.fmuladd)) (?:<(\d+) x )?float.*"
+    run(schedule, make_inputs(schedule.task, 0), lambda text: re.sub(pattern, count, text))
+    return counter[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_schedule_multiplies_more_than_the_task_does(seed):
+    a, b, c = Random(seed).choices(SIDES, k=3)
+    for task, wanted in (matmul_relu(a, b, c), a * b * c), (padded_conv(a, b, c), 3 * a * b * c):
+        assert {multiplications(schedule) for schedule in sampled(task, 8, seed)} == {wanted}
+
+
+def test_a_split_that_does_not_divide_adds_no_work():
+    steps = ["SP", 2, 1, 7, [4], 1], ["SP", 2, 3, 5, [3], 1], ["AN", 2, 2, 2]
+    assert multiplications(by_steps(matmul(3, 7, 5), *steps)) == 3 * 7 * 5
+
+
+def tiled(rows, lanes, *more):
+    split = ["SP", 2, 0, 64, [rows], 1], ["SP", 2, 2, 64, [lanes], 1], ["RE", 2, [0, 2, 4, 1, 3]]
+    return by_steps(operator_task("dense:m=64,n=64,k=256"), *split, *more)
+
+
+def inner_loop(text):
+    loops = re.findall(r"(\.LBB\w+):[^:]*?fmadd[^:]*?jne\t\1\n", text)
+    return re.search(rf"{loops[0]}:(.*?)jne", text, re.DOTALL)[1]
+
+
+def test_a_tile_is_vector_fmas_on_registers_with_packed_weights():
+    loop = inner_loop(assembly(tiled(4, 16, ["AN", 2, 4, 2])))
+    assert len(re.findall(r"vfmadd\w+ps.*ymm", loop)) == 8
+    assert loop.count("vbroadcastss") == 4
+    assert not re.search(r"mm\d+, .*\(|insert|gather", loop)  # no store, and no strided load
+
+
+def test_a_contiguous_loop_is_vectorized_unasked_as_llvm_does_for_tvm():
+    assert len(re.findall(r"vfmadd\w+ps.*ymm", inner_loop(assembly(tiled(1, 64))))) == 8
+
+
+def test_the_unroll_pragma_reaches_the_machine_code():
+    def fmas(limit):
+        steps = ["SP", 2, 2, 256, [64], 1], ["PR", 2, 0, f"auto_unroll_max_step${limit}"]
+        return assembly(by_steps(matmul(8, 1, 256), *steps)).count("vfmadd")
+
+    assert (fmas(16), fmas(64)) == (1, 64)
+
+
+def test_an_unroll_annotation_is_always_obeyed():
+    assert assembly(by_steps(double(300, 8), ["AN", 1, 0, 1])).count("vadd") == 300
+
+
+def test_only_a_parallel_loop_goes_to_the_pool():
+    serial, parallel = (cpu_module(tiled(4, 8, *s), AVX2)[0] for s in ([], [["AN", 2, 0, 3]]))
+    assert "@parallel" in parallel
+    assert "@parallel" not in serial
+
+
+def test_a_vector_math_function_calls_no_library():
+    task = operator_task("activation:shape=4x8,act=tanh")
+    assert "tanhf" in assembly(by_steps(task))
+    assert "tanhf" not in assembly(by_steps(task, ["AN", 1, 1, 2]))
+
+
+def test_kernels_and_the_runtime_compile_for_aarch64():
+    assert re.search(r"fmla\s+v\d+\.4s", assembly(tiled(4, 16, ["AN", 2, 4, 2]), ARM))
+    for schedule in sampled(operator_task("softmax:m=6,n=16"), 8):
+        assert llvm.to_object(ARM.machine, cpu_module(schedule, ARM)[0])[:4] == b"\x7fELF"
+    code = np.frombuffer(llvm.to_object(ARM.machine, runtime_text(ARM)), "<u4")
+    assert (code >> 5 == 0xD50B7E20 >> 5).any()  # DC CIVAC, of any register
