@@ -1,6 +1,6 @@
 """Time the commands on a made-up dataset of TenSet's size, and report their peak memory.
 
-    python benchmarks/scale.py build DIR     # 14,000 tasks x 600 programs x 6 machines; 4 GB
+    python benchmarks/scale.py build DIR     # 14,000 tasks x 600 programs x 6 machines; 3 GB
     python benchmarks/scale.py time DIR      # or only some: --only status show
 
 Every file holds a little of every task, as breadth-first measuring leaves them, which is the
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -125,14 +126,21 @@ def with_constants(rows: pa.Table, **values: str) -> pa.Table:
     return rows
 
 
-def time_commands(store: Store, only: list[str]) -> None:
+def prepare(path: Path) -> str:
+    """Leave `measure` a program to resume with, and give the id of another."""
+    store = Store(path)
     task_id = select_tasks(store)[-1]
-    one_more = store.folders["programs"].sizes()[task_id] + 1  # so that there is work to resume
-    sample(store, programs=one_more, selection=Selection(tasks=task_id))
-    program = store.read("programs", ["program_id"], {"task_id": task_id})["program_id"][0].as_py()
+    ids = store.read("programs", ["program_id"], {"task_id": task_id})["program_id"]
+    sample(store, programs=len(ids) + 1, selection=Selection(tasks=task_id))
     rows = sum(shard.rows for shard in store.folders["measurements"].shards())
-    size = sum(path.stat().st_size for path in store.path.rglob("*.parquet"))
-    print(f"{rows:,} measurements in {size / 1e9:.1f} GB")
+    size = sum(file.stat().st_size for file in path.rglob("*.parquet"))
+    print(f"{rows:,} measurements in {size / 1e9:.1f} GB", flush=True)
+    return ids[0].as_py()
+
+
+def time_commands(store: Store, only: list[str]) -> None:
+    with ProcessPoolExecutor(1) as other:  # a command's peak memory starts from this process's
+        program = other.submit(prepare, store.path).result()
     with tempfile.TemporaryDirectory(dir=store.path.parent) as scratch:
         tset, here = Path(sys.executable).with_name("tset"), ["-d", store.path]
         commands = {

@@ -51,7 +51,7 @@ def fingerprints(table: pa.Table, names: Sequence[str]) -> NDArray[np.uint64]:
 
 def mix(state: NDArray[np.uint64], word: Integers) -> None:
     """Fold one more number into each fingerprint, in place."""
-    state ^= word.astype(np.uint64, copy=False)
+    np.bitwise_xor(state, word, out=state, dtype=np.uint64, casting="unsafe")
     state *= _ODD
     state ^= state >> np.uint64(29)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorset.store.columns import coded, fingerprints, is_first, kept, positions
-from tensorset.store.folder import KEY_ROWS, Filter, Folder, batches
+from tensorset.store.folder import Filter, Folder
 from tensorset.store.store import Store
 
 
@@ -63,10 +63,10 @@ def _programs_by_task(
     folder: Folder, filter: Filter, task_ids: Collection[str] | None
 ) -> Counter[str]:
     sizes = folder.sizes()
-    wanted = sizes.keys() if task_ids is None else sizes.keys() & task_ids
+    if task_ids is not None:
+        sizes = Counter({task_id: sizes[task_id] for task_id in sizes.keys() & task_ids})
     counts: Counter[str] = Counter()
-    for batch in batches(sorted(wanted), sizes, KEY_ROWS):
-        rows = folder.read(["task_id", "program_id"], {"task_id": batch, **filter}, encoded=True)
+    for rows in folder.scan(["task_id", "program_id"], sizes, filter):
         codes, tasks = coded(rows["task_id"])
         first = is_first(fingerprints(rows, ["program_id"]))
         counts.update(dict(zip(tasks.to_pylist(), np.bincount(codes[first]).tolist())))

@@ -66,15 +66,38 @@ class Folder:
             name: pa.array([values] if isinstance(values, str) else list(values), pa.string())
             for name, values in (filter or {}).items()
         }
-        names = list(dict.fromkeys([*columns, *wanted, *self.schema.key]))
-        pieces = _map(lambda shard: self._matching(shard, names, wanted, encoded), shards)
-        found = [piece for piece in pieces if piece is not None and piece.num_rows]
-        if not found:
+
+        def pieces_with(key: Sequence[str]) -> list[pa.Table]:
+            names = list(dict.fromkeys([*columns, *wanted, *key]))
+            pieces = _map(lambda shard: self._matching(shard, names, wanted, encoded), shards)
+            return [piece for piece in pieces if piece is not None and piece.num_rows]
+
+        # Folders that were joined by copying can hold a row twice. The start of the key is nearly
+        # always enough to see that they do not.
+        key = self.schema.key
+        pieces = pieces_with(key[:2])
+        if not pieces:
             return columns_of(self.schema, columns, encoded).empty_table()
-        table = pa.concat_tables(found)
-        if len(found) > 1:  # folders that were joined by copying can hold a row twice
-            table = distinct(table, self.schema.key)
+        table = pa.concat_tables(pieces)
+        if len(pieces) > 1 and not is_first(fingerprints(table, key[:2])).all():
+            if not set(key) <= set(table.column_names):
+                table = pa.concat_tables(pieces_with(key))
+            table = distinct(table, key)
         return table.select(columns)
+
+    def scan(
+        self, columns: Sequence[str], sizes: Mapping[str, int], filter: Filter
+    ) -> Iterator[pa.Table]:
+        """The encoded rows of the tasks in `sizes`, in batches of whole tasks, read one ahead."""
+        with ThreadPoolExecutor(1) as thread:
+            ahead = None
+            for batch in batches(sorted(sizes), sizes, KEY_ROWS):
+                wanted = {self.schema.sorted_by: batch, **filter}
+                due, ahead = ahead, thread.submit(self.read, columns, wanted, encoded=True)
+                if due:
+                    yield due.result()
+            if ahead:
+                yield ahead.result()
 
     def sizes(self) -> Counter[str]:
         """The number of stored rows for each value of the sorting column."""

@@ -9,7 +9,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tensorset.store.columns import Integers, coded, fingerprints, mix, positions
-from tensorset.store.folder import KEY_ROWS, batches
 from tensorset.store.pools import Pool, Runs, pools_of
 from tensorset.store.store import Store
 
@@ -38,8 +37,7 @@ class Tally:
         sizes = [folder.sizes() for folder, _, _ in work]
         done, total = 0, sum(size.total() for size in sizes)
         for (folder, columns, count), size in zip(work, sizes):
-            for batch in batches(sorted(size), size, KEY_ROWS):
-                rows = folder.read(columns, {"task_id": batch}, encoded=True)
+            for rows in folder.scan(columns, size, {}):
                 count(rows)
                 done += rows.num_rows
                 progress(done, total)
@@ -61,22 +59,19 @@ class Tally:
         mix(program, pool)
         earlier, later = _repeats(program)
 
-        for name, counts in zip(pools, _crossed(pool, *coded(rows["status"]))):
-            if counts:
-                self.pools[name].statuses.update(counts)
-        for name, counts in zip(pools, _crossed(pool, task, tasks)):
-            if counts:
-                self.pools[name].measured.update(counts)
-        for name, counts in zip(pools, _crossed(pool[later], task[later], tasks)):
-            if counts:
-                self.pools[name].measured.subtract(counts)
-        for name, counts in zip(pools, _crossed(pool[ok], task[ok], tasks)):
-            if counts:
-                self.pools[name].good.update(counts)
+        first = np.ones(len(pool), bool)
+        first[later] = False
+        statuses = _crossed(pool, *coded(rows["status"]))
+        measured, good = _crossed(pool, task, tasks, first), _crossed(pool, task, tasks, ok)
+        for name, *counts in zip(pools, statuses, measured, good):
+            if counts[0]:
+                tally = self.pools[name]
+                for counter, more in zip((tally.statuses, tally.measured, tally.good), counts):
+                    counter.update(more)
 
         both = ok[earlier] & ok[later]
-        latency = rows["latency_s"].to_numpy()
-        a, b, of_pair = latency[earlier[both]], latency[later[both]], pool[later[both]]
+        a, b = (rows["latency_s"].take(side[both]).to_numpy() for side in (earlier, later))
+        of_pair = pool[later[both]]
         gaps = (2 * np.abs(a - b) / (a + b)).astype(np.float32)
         for number in np.flatnonzero(np.bincount(of_pair)):
             self.pools[pools[number]].gaps.append(gaps[of_pair == number])
@@ -91,28 +86,36 @@ class Tally:
                 self.errors[name, text.strip().partition("\n")[0]] += count
 
 
-def _crossed(outer: Integers, inner: Integers, names: pa.Array) -> list[dict[str, int]]:
+def _crossed(
+    outer: Integers, inner: Integers, names: pa.Array, among: NDArray[np.bool_] | None = None
+) -> list[dict[str, int]]:
     """For each outer number, how often each inner name occurs with it."""
     if not len(outer):
         return []
     width = len(names)
-    cells = outer.astype(np.int64) * width + inner
-    counts = np.bincount(cells, minlength=(int(outer.max()) + 1) * width).reshape(-1, width)
-    return [dict(zip(names.filter(row > 0).to_pylist(), row[row > 0].tolist())) for row in counts]
+    cells = np.multiply(outer, width, dtype=np.int64)
+    cells += inner
+    size = (int(outer.max()) + 1) * width
+    counts = np.bincount(cells, minlength=size)
+    if among is not None:
+        counts -= np.bincount(cells[~among], minlength=size)  # as a rule, few are left out
+    rows = counts.reshape(-1, width)
+    return [dict(zip(names.filter(row > 0).to_pylist(), row[row > 0].tolist())) for row in rows]
 
 
 def _repeats(keys: NDArray[np.uint64]) -> tuple[Integers, Integers]:
     """Each row whose key has occurred before (second), and the last such row before it (first)."""
     # The row number replaces a key's low bits, so that a plain sort, which is several times as
     # quick as a stable argsort, puts equal keys together and in order.
-    bits = np.uint64(len(keys).bit_length())
-    packed = np.sort(keys >> bits << bits | np.arange(len(keys), dtype=np.uint64))
-    prefixes = packed >> bits
-    alike = np.flatnonzero(prefixes[1:] == prefixes[:-1])
-    rows = (packed ^ prefixes << bits).astype(np.int64)
-    earlier, later = rows[alike], rows[alike + 1]
+    low = np.uint64((1 << len(keys).bit_length()) - 1)
+    packed = keys & ~low
+    packed |= np.arange(len(keys), dtype=np.uint32)
+    packed.sort()
+    alike = np.flatnonzero((packed[1:] ^ packed[:-1]) <= low)
+    earlier, later = (packed[alike] & low).astype(int), (packed[alike + 1] & low).astype(int)
     if (keys[earlier] != keys[later]).any():  # two keys differ only in the dropped bits
-        rows = np.argsort(keys, kind="stable")
+        rows = np.union1d(earlier, later)
+        rows = rows[np.argsort(keys[rows], kind="stable")]
         alike = np.flatnonzero(keys[rows[1:]] == keys[rows[:-1]])
         return rows[alike], rows[alike + 1]
     return earlier, later

@@ -168,7 +168,7 @@ def test_selections(store):
 
 @pytest.mark.parametrize("chunk_rows", [1, 1000])
 def test_what_remains_is_programs_minus_comparable_measurements(store, monkeypatch, chunk_rows):
-    monkeypatch.setattr(coverage, "KEY_ROWS", chunk_rows)
+    monkeypatch.setattr(folder, "KEY_ROWS", chunk_rows)
     task, other = add_tasks(store, 2)
     for numbers in ((5, 4, 3), (0, 1, 2)):
         store.add("programs", [program(task, number) for number in numbers])
