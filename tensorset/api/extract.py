@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -150,14 +150,21 @@ def _extract_all(
             continue
         graph = source.build()
         size_names |= graph.size_names
+        # Those of a suite's entry are for this model; the caller's may be for any of them.
+        own = [key for key in source.options.size_names if key not in options.size_names]
+        _check_size_names(own, graph.size_names, source.name)
         result = source.extract(graph)
         if not result.tasks:
             raise TensorSetError(f"{source.name} has no task{_because(result)}")
         yield source.name, result
-    for key in [*options.dims, *options.shapes]:
-        if key not in size_names:
-            nearest = suggest(key, sorted(size_names))
-            raise UsageError(f"no model has an input or a dynamic axis called {key!r}. {nearest}")
+    _check_size_names(options.size_names, size_names, "the models")
+
+
+def _check_size_names(given: Sequence[str], known: Collection[str], owner: str) -> None:
+    for key in given:
+        if key not in known:
+            nearest = suggest(key, sorted(known))
+            raise UsageError(f"no input or dynamic axis of {owner} is called {key!r}. {nearest}")
 
 
 def _because(result: Extracted) -> str:

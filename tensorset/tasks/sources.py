@@ -45,6 +45,10 @@ class Options:
             if getattr(self, key) not in (None, *known):
                 raise UsageError(f"{key} must be one of {', '.join(known)}.")
 
+    @property
+    def size_names(self) -> list[str]:
+        return [*self.dims, *self.shapes]
+
     def over(self, other: Options) -> Options:
         """These options, with what they leave open taken from `other`."""
         given = {key: value for key, value in vars(self).items() if value}

@@ -12,7 +12,10 @@ from tensorset.cli.main import tset
 from tensorset.api.extract import extract
 from tensorset.errors import UsageError
 from tensorset.store.store import Store
+from tensorset.tasks.onnx.importer import CONVERTERS
 from tensorset.tasks.sources import operator_task
+
+DOCS = Path(__file__).parents[2] / "docs/extract.md"
 
 
 @pytest.fixture
@@ -76,6 +79,7 @@ def test_models_of_one_name_and_sizes_of_one_model_stay_apart(run, tmp_path):
         (["net.onnx", "--dim", "rows=2", "--dim", "row=2"], 2, "Did you mean rows"),
         (["net.onnx", "--dim", "rows"], 2, "NAME=128"),
         (["net.onnx", "--shape", "input0=2"], 2, "has 2"),
+        (["suite.toml"], 2, "called 'colums'"),
         (["resnet50"], 2, "Did you mean resnet_50"),
         (["dense:m=x"], 2, "m must be"),
         (["dense:m=99999,n=99999"], 1, "too large"),
@@ -86,6 +90,7 @@ def test_models_of_one_name_and_sizes_of_one_model_stay_apart(run, tmp_path):
 def test_a_failure_is_one_message_and_creates_nothing(run, tmp_path, args, status, message):
     (tmp_path / "cut.onnx").write_bytes(save_model(tmp_path / "net.onnx").read_bytes()[:-40])
     (tmp_path / "text.onnx").write_text("not a model\n")
+    (tmp_path / "suite.toml").write_text('[[onnx]]\npath="net.onnx"\ndim={rows=2,colums=3}')
     (tmp_path / "empty.onnx").touch()
     (tmp_path / "folder.onnx").mkdir()
     result = run("dense", *args)
@@ -107,11 +112,16 @@ def test_built_in_sources_do_not_import_onnx(tmp_path):
 
 
 def test_the_formula_in_the_docs_is_extracted(tmp_path, monkeypatch):
-    docs = (Path(__file__).parents[2] / "docs/extract.md").read_text()
+    docs = DOCS.read_text()
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"## A new operator.*?```python\n(.*?)```", docs, re.S)[1], {})
     (row,) = Store("dataset").tasks().to_pylist()
     assert row["input_shapes"] == [[256, 64], [512, 64]]
+
+
+def test_the_docs_list_the_operators_that_are_converted():
+    table = re.search(r"\| family \| operators \|.*?\n\n", DOCS.read_text(), re.S)[0]
+    assert sorted(re.findall(r"\b[A-Z]\w+", table)) == sorted(CONVERTERS)
 
 
 def test_a_torch_module_goes_through_the_exporter(tmp_path):

@@ -232,6 +232,18 @@ def test_shape_arithmetic_may_use_doubles_and_operators_that_we_lack():
     assert task.outputs[0].shape == (1, 2, 6, 12)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("placing", ["half_pixel", "align_corners", "asymmetric"])
+def test_resizing_equals_onnxruntimes(mode, placing):
+    b = Builder()
+    x, outputs = b.input(1, 2, 7, 10), []
+    for sizes in ([1, 2, 16, 3], [1, 2, 4, 25]):
+        for smooth in range(1 + (mode != "nearest")):
+            options = {"mode": mode, "coordinate_transformation_mode": placing, "antialias": smooth}
+            outputs.append(b.Resize(x, "", "", sizes, **options))
+    b.check(*outputs)
+
+
 def test_an_empty_cache_is_no_operand():
     b = Builder()
     x = b.Concat(b.input(value=np.zeros((1, 0, 4), "float32")), b.input(1, 3, 4), axis=1)

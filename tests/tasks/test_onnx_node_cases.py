@@ -25,7 +25,6 @@ UNSUPPORTED = (
     "MaxPool: output 2",
     "Mod: the type float32 without fmod",
     "Pow: pow cannot take int",
-    "Resize: (exclude_outside|antialias|.*tf_crop_and_resize)",
     "ScatterND: reduction",
 )
 # It expects the overhang of ceil_mode to count towards the mean. No runtime does that.

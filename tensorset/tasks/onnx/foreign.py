@@ -17,17 +17,8 @@ _MAX_SHAPE_ELEMENTS = 256  # of an input whose value may decide a shape
 # They turn up in shape arithmetic and in masks. Narrow floats and quantized types are left out,
 # so that a model which has weights of such types is told so.
 _FOLDED_TYPES = ("float32", "float64", "bool", "int32", "int64")
-# Those with no fixed value, and those whose work is not bounded by the size of their result.
-_NEVER_FOLDED = (
-    "Random",
-    "Multinomial",
-    "Bernoulli",
-    "Dropout",
-    "Conv",
-    "Pool",
-    "Resize",
-    "Einsum",
-)
+_RANDOM = ("Random", "Multinomial", "Bernoulli", "Dropout")
+_SLOW = ("Conv", "Pool", "Resize", "Einsum")  # the size of a result does not bound their work
 
 
 def inferred_types(
@@ -54,7 +45,7 @@ def inferred_types(
 
 def is_foldable(proto: onnx.NodeProto, inputs: Mapping[str, Node], dtypes: list[str]) -> bool:
     """Whether this is a node that runs once, before the network does, with results of `dtypes`."""
-    if proto.domain or subgraphs(proto) or any(word in proto.op_type for word in _NEVER_FOLDED):
+    if proto.domain or subgraphs(proto) or any(word in proto.op_type for word in _RANDOM):
         return False
     types = [*dtypes, *(node.dtype for node in inputs.values())]
     constant = all(node.constant for node in inputs.values())
@@ -68,7 +59,8 @@ def folded(
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
     values = {name: value_of(node) for name, node in inputs.items()}
-    if any(value is None for value in values.values()):
+    slow = any(word in proto.op_type for word in _SLOW)
+    if slow or any(value is None for value in values.values()):
         return {}
     outputs = [name for name in proto.output if name]
     ins, outs = (

@@ -1,24 +1,17 @@
-"""ONNX's convolutions, pools and resizing."""
+"""ONNX's convolutions and pools."""
 
 from __future__ import annotations
 
-import math
-from fractions import Fraction
 from functools import partial
-
-import numpy as np
 
 from tensorset.tasks.graph import layers
 from tensorset.tasks.graph.node import Node, apply, pointwise
-from tensorset.tasks.onnx.call import Call, Converter, UnsupportedError, checked_axes
+from tensorset.tasks.onnx.call import Call, Converter, UnsupportedError
 from tensorset.tasks.operators import convolution, movement, pooling
-from tensorset.tasks.operators.indexing import Sampling, interpolate, resize_nearest
-from tensorset.tasks.operators.kinds import Shape, ShapeError
+from tensorset.tasks.operators.kinds import Shape
 from tensorset.tasks.operators.windows import Window
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
-_HALF = Fraction(1, 2)
-_MAX_SCALE_DENOMINATOR = 4096
 
 
 def _window(call: Call, kernel: Shape) -> Window:
@@ -128,83 +121,6 @@ def _local_response(call: Call) -> Node:
     return x / pointwise("pow", base, call.attribute("beta", 0.75))
 
 
-def _resize(call: Call) -> Node:
-    x, mode = call[0], call.choice("mode", "nearest", "linear", "cubic")
-    call.choice("antialias", 0)
-    call.choice("exclude_outside", 0)
-    call.ignore("extrapolation_value", 1)  # with the region, they are for tf_crop_and_resize
-    cubic = call.attribute("cubic_coeff_a", -0.75)
-    # Before opset 11 there was one way to place and to round coordinates.
-    early = call.opset < 11
-    placing = call.attribute(
-        "coordinate_transformation_mode", "asymmetric" if early else "half_pixel"
-    )
-    rounding = call.attribute("nearest_mode", "floor" if early else "round_prefer_floor")
-    samplings = {}
-    for axis, (scale, extent) in sorted(_scales(call).items()):
-        sampling = _sampling(placing, x.shape[axis], scale, extent)
-        if sampling != Sampling(x.shape[axis], Fraction(1)):
-            samplings[axis] = sampling
-    if mode == "nearest" and samplings:
-        shift = (
-            _HALF
-            * {"floor": 0, "ceil": 0, "round_prefer_floor": -1, "round_prefer_ceil": 1}[rounding]
-        )
-        shifted = tuple(s._replace(start=s.start + shift) for s in samplings.values())
-        round_up = rounding in ("ceil", "round_prefer_floor")
-        return apply(resize_nearest, x, axes=tuple(samplings), samplings=shifted, round_up=round_up)
-    for axis, sampling in samplings.items():
-        coefficient = cubic if mode == "cubic" else None
-        x = apply(interpolate, x, axes=(axis,), sampling=sampling, cubic=coefficient)
-    return x
-
-
-def _scales(call: Call) -> dict[int, tuple[Fraction, int]]:
-    """The scale and the new extent of each axis."""
-    shape = call[0].shape
-    axes = checked_axes(call.attribute("axes") or range(len(shape)), len(shape))
-    policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    if sizes := call.numbers("sizes", 3):
-        call.ignore(2)
-        scales = [Fraction(size, shape[axis]) for axis, size in zip(axes, sizes, strict=True)]
-        if policy != "stretch":
-            scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
-        return {a: (s, math.floor(s * shape[a] + _HALF)) for a, s in zip(axes, scales)}
-    factors = call.numbers("scales", 1 if call.opset < 11 else 2) or ()
-    if len(factors) != len(axes) or min(factors) <= 0:
-        raise ShapeError(f"cannot resize {list(shape)} by {list(factors)}")
-    return {
-        axis: (_exact(factor), int(np.float32(factor) * np.float32(shape[axis])))
-        for axis, factor in zip(axes, factors)
-    }
-
-
-def _exact(scale: float) -> Fraction:
-    """The fraction that a float32 such as 0.6 stands for."""
-    fraction = Fraction(scale).limit_denominator(_MAX_SCALE_DENOMINATOR)
-    if not math.isclose(fraction, scale, rel_tol=1e-6):
-        raise UnsupportedError(f"the scale {scale}")
-    return fraction
-
-
-def _sampling(placing: str, source: int, scale: Fraction, extent: int) -> Sampling:
-    centred = _HALF / scale - _HALF
-    match placing:
-        case "asymmetric":
-            return Sampling(extent, 1 / scale)
-        case "align_corners":
-            return Sampling(extent, Fraction(source - 1, max(extent - 1, 1)))
-        case "pytorch_half_pixel" if extent == 1:
-            return Sampling(1, Fraction(0))
-        case "half_pixel" | "pytorch_half_pixel":
-            return Sampling(extent, 1 / scale, centred)
-        case "half_pixel_symmetric":
-            return Sampling(extent, 1 / scale, centred + (source - extent / scale) / 2)
-        case "tf_half_pixel_for_nn":
-            return Sampling(extent, 1 / scale, _HALF / scale)
-    raise UnsupportedError(f"coordinate_transformation_mode = {placing}")
-
-
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": partial(_pool, "mean"),
     "Conv": _conv,
@@ -214,6 +130,4 @@ CONVERTERS: dict[str, Converter] = {
     "LpPool": _lp_pool,
     "LRN": _local_response,
     "MaxPool": partial(_pool, "max"),
-    "Resize": _resize,
-    "Upsample": _resize,
 }

@@ -16,7 +16,7 @@ from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.tasks.graph.constants import Array, literal
 from tensorset.tasks.graph.idioms import recognize
 from tensorset.tasks.graph.node import UNKNOWN_SHAPE, Graph, Node, Problem
-from tensorset.tasks.onnx import arithmetic, foreign, images, norms, products, shapes
+from tensorset.tasks.onnx import arithmetic, foreign, images, norms, products, resizing, shapes
 from tensorset.tasks.onnx.call import Call, UnsupportedError
 from tensorset.tasks.onnx.model import (
     InputSizes,
@@ -33,7 +33,7 @@ from tensorset.tasks.operators.kinds import Shape, ShapeError
 
 CONVERTERS = {
     name: converter
-    for module in (arithmetic, shapes, images, norms, products)
+    for module in (arithmetic, shapes, images, resizing, norms, products)
     for name, converter in module.CONVERTERS.items()
 }
 

@@ -7,7 +7,7 @@ from functools import reduce
 from math import lcm
 from typing import NamedTuple
 
-from tensorset.ir.compute import compute
+from tensorset.ir.compute import Reduction, compute, reduce_axis, sum_over
 from tensorset.ir.expr import Expr, Tensor, cast, lookup, op, position
 from tensorset.ir.index import Index
 from tensorset.tasks.operators.kinds import Kind, ShapeError, fuses_as
@@ -63,9 +63,13 @@ class Sampling(NamedTuple):
     step: Fraction
     start: Fraction = Fraction(0)
 
+    @property
+    def denominator(self) -> int:
+        return lcm(self.step.denominator, self.start.denominator)
+
     def locate(self, index: Index) -> tuple[Index, int]:
         """The coordinate of an element, as a numerator and a denominator."""
-        denominator = lcm(self.step.denominator, self.start.denominator)
+        denominator = self.denominator
         return index * int(self.step * denominator) + int(self.start * denominator), denominator
 
 
@@ -103,6 +107,20 @@ def interpolate(
         return reduce(Expr.__add__, terms)
 
     return compute("interpolate", replaced(data.shape, axes, [sampling.extent]), element)
+
+
+@fuses_as(Kind.ANCHOR)
+def resample(data: Tensor, weights: Tensor, *, axis: int, sampling: Sampling) -> Tensor:
+    """Resize one axis, with a row of `weights` for the neighbours of each coordinate."""
+    tap = reduce_axis("tap", weights.shape[1])
+
+    def element(*index: Index) -> Reduction:
+        numerator, denominator = sampling.locate(index[axis])
+        source = numerator // denominator + tap.index + 1 - tap.extent // 2
+        value = data[replaced(index, [axis], [clamped(source, data.shape[axis])])]
+        return sum_over(tap, value * weights[index[axis], tap.index])
+
+    return compute("resample", replaced(data.shape, [axis], [sampling.extent]), element)
 
 
 def _taps(t: Expr, a: float | None) -> dict[int, Expr]:
