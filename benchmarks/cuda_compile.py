@@ -7,13 +7,14 @@ threads, barriers and the schedule's unrolling in place. Only nvcc itself is tim
 from __future__ import annotations
 
 import argparse
-import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from tensorset.codegen.compiler import gpu_module
 from tensorset.codegen.toolchain import Toolchain
 from tensorset.ir.expr import Const, Expr, IndexTest, Load, Op, Tensor
 from tensorset.ir.index import Atom, Div, Index, Mod, Var
@@ -108,22 +109,33 @@ class CudaC:
         return f"({self.index(atom.left)} {'/' if type(atom) is Div else '%'} {atom.right.const})"
 
 
-def compare(operator: str, args: argparse.Namespace, source: Path) -> str:
+class Times(NamedTuple):
+    ours: float
+    theirs: float
+    multiply_adds: int  # that are written out in the kernel
+
+
+def compare(operator: str, args: argparse.Namespace, source: Path) -> Iterator[Times]:
     task = operator_task(operator)
     toolchain = Toolchain.choose(None, args.capability, (13, 0))
     command = [args.nvcc, "-cubin", "-O3", f"-arch={toolchain.arch}", source, "-o", "/dev/null"]
-    ours, theirs = [], []
     for program in sample_programs(task, Hardware.cuda(), args.programs):
+        schedule = replay(task, program.steps)
+        source.write_text(CudaC().source(schedule))
         began = time.perf_counter()
         toolchain.compile(replay(task, program.steps))
-        ours.append(time.perf_counter() - began)
-        source.write_text(CudaC().source(replay(task, program.steps)))
-        began = time.perf_counter()
+        between = time.perf_counter()
         subprocess.run(command, check=True)
-        theirs.append(time.perf_counter() - began)
-    rates = f"{len(ours) / sum(theirs):.2f}/s | {len(ours) / sum(ours):.1f}/s"
-    median = statistics.median(their / our for our, their in zip(ours, theirs))
-    return f"| {task.name} | {rates} | {sum(theirs) / sum(ours):.1f}x | {median:.1f}x |"
+        ended = time.perf_counter()
+        size = gpu_module(schedule, toolchain.arch).text.count("call float @llvm.fmuladd")
+        yield Times(between - began, ended - between, size)
+
+
+def print_row(name: str, times: list[Times]) -> None:
+    if times:
+        count, ours, theirs = len(times), sum(t.ours for t in times), sum(t.theirs for t in times)
+        rates = f"{count / theirs:.1f}/s | {count / ours:.1f}/s"
+        print(f"| {name} | {count} | {rates} | {theirs / ours:.1f}x |", flush=True)
 
 
 def main() -> None:
@@ -133,10 +145,17 @@ def main() -> None:
     add("--programs", type=int, default=12, help="for each task (default: 12)")
     add("--capability", type=int, default=90)
     args = parser.parse_args()
-    print("| task | nvcc | TensorSet | ratio | median ratio |\n| --- | --- | --- | --- | --- |")
+    print("| programs | count | nvcc | TensorSet | ratio |\n| --- | --- | --- | --- | --- |")
+    times: list[Times] = []
     with tempfile.TemporaryDirectory() as folder:
         for operator in TASKS:
-            print(compare(operator, args, Path(folder, "kernel.cu")), flush=True)
+            own = list(compare(operator, args, Path(folder, "kernel.cu")))
+            print_row(operator.partition(":")[0], own)
+            times += own
+    for least, most in ((0, 32), (33, 128), (129, 10_000)):
+        chosen = [each for each in times if least <= each.multiply_adds <= most]
+        print_row(f"{least} to {most} multiply-adds", chosen)
+    print_row("all", times)
 
 
 if __name__ == "__main__":

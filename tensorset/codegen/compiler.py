@@ -24,6 +24,8 @@ _SKIPPED_ON_CPU = (
     "-enable-post-misched=false",
     "-post-RA-scheduler=false",
 )
+# As with nvcc, only the schedule makes global loads into vectors. ptxas joins the shared ones.
+_SKIPPED_ON_GPU = (*_SKIPPED, "-disable-nvptx-load-store-vectorizer")
 
 
 class CpuKernel(NamedTuple):
@@ -40,7 +42,7 @@ def cpu_module(schedule: Schedule, processor: Processor) -> tuple[str, Needs]:
 
 
 def gpu_module(schedule: Schedule, arch: str) -> GpuModule:
-    for option in _SKIPPED:
+    for option in _SKIPPED_ON_GPU:
         llvm.set_option(option)
     nests = infer_bounds(schedule)
     check_program(nests, Hardware.cuda())

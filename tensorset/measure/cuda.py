@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-import statistics
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +11,8 @@ import numpy as np
 
 from tensorset.codegen.toolchain import INSTALL, GpuBinary
 from tensorset.errors import TensorSetError
-from tensorset.measure.device import Description, DeviceError, Policy, Visit
+from tensorset.measure import gpu_policy
+from tensorset.measure.device import Description, DeviceError, Visit
 from tensorset.measure.gpu import Gpu, Loaded, Platform
 from tensorset.measure.gpu_outputs import Outputs
 from tensorset.measure.gpu_timer import Sample, Timer
@@ -21,16 +20,6 @@ from tensorset.measure.targets import Target
 from tensorset.tasks.expected import Expected
 from tensorset.tasks.task import Task
 
-POLICY = Policy(
-    method="interquartile mean of runs between events; stream held; L2 flushed; each run checked",
-    min_visits=1,
-    max_visits=3,
-    agreement=0.01,
-    enough_s=0.002,
-    once_s=0.005,
-)
-_MIN_SAMPLES, _MAX_RUNS = 4, 24
-_STANDARD_ERROR = 0.003  # relative: two such means are typically as far apart
 _DEFAULT_STACK_BYTES = 1024  # CUDA's
 
 
@@ -49,6 +38,8 @@ class CudaDevice:
         with self._driver.current():
             self._timer = Timer(self._gpu)
         self._stack_bytes = _DEFAULT_STACK_BYTES
+        self._first_visit = False
+        self._wrong: str | None = None
 
     def describe(self) -> Description:
         facts, toolchain = self._driver.facts, self._gpu.toolchain
@@ -56,7 +47,7 @@ class CudaDevice:
         return Description(
             target=str(self._target.with_option("arch", toolchain.arch)),
             compile=toolchain.compile,
-            policy=POLICY,
+            policy=gpu_policy.POLICY,
             threads=None,
             identity=facts.pci_id,
             model=facts.model,
@@ -76,22 +67,23 @@ class CudaDevice:
             self._inputs: list[Any] = []
             self._buffers: list[tuple[Any, int]] = []
             self._outputs = Outputs(self._gpu, [])
-            if self._stack_bytes > _DEFAULT_STACK_BYTES:
-                self._reserve_stack(_DEFAULT_STACK_BYTES)
+        if self._stack_bytes > _DEFAULT_STACK_BYTES:
+            self._reserve_stack(_DEFAULT_STACK_BYTES)
+        with self._driver.current():
             self._inputs = [self._gpu.copy_of(array) for array in inputs]
             self._outputs = Outputs(self._gpu, expected)
 
     def load(self, binary: GpuBinary) -> Loaded:
         with self._driver.current():
             program = self._gpu.load(binary)
-            # Left to the first launch, this could take long enough to count as a timeout.
             stack_bytes = max(map(self._driver.stack_bytes, program.functions))
-            if stack_bytes > self._stack_bytes:
-                self._reserve_stack(stack_bytes)
             self._buffers += [(None, 0)] * (len(binary.buffer_bytes) - len(self._buffers))
             for number, size in enumerate(binary.buffer_bytes):
                 if size > self._buffers[number][1]:
                     self._buffers[number] = self._driver.allocate(size), size
+        # Left to the first launch, this could take long enough to count as a timeout.
+        if stack_bytes > self._stack_bytes:
+            self._reserve_stack(stack_bytes)
         return program
 
     def arm(self, program: Loaded) -> None:
@@ -102,12 +94,12 @@ class CudaDevice:
         runs: list[Sample] = []
         with self._driver.current():
             self._timer.wake()
-            while not runs or not (self._wrong or _enough(runs)):
+            while not runs or not (self._wrong or gpu_policy.enough(runs)):
                 runs.append(self._run(program))
-                self._wrong: str | None = self._outputs.mismatch()
+                self._wrong = self._outputs.mismatch()
         if self._wrong and not first_visit:
             raise DeviceError(f"a later run was wrong, after right ones: {self._wrong}")
-        samples = _kept(runs)
+        samples = gpu_policy.kept(runs)
         condition = self._monitor.condition()
         disturbed = bool(condition.shared) or not samples
         samples = samples or [run.seconds for run in runs]
@@ -119,7 +111,8 @@ class CudaDevice:
         }
         if not self._wrong and min(samples) <= 0:
             raise DeviceError("the GPU's events gave a run no time at all")
-        return Visit(samples, _typical(samples), _uncertainty(samples), disturbed, columns)
+        latency, uncertainty = gpu_policy.typical(samples), gpu_policy.uncertainty(samples)
+        return Visit(samples, latency, uncertainty, disturbed, columns)
 
     def mismatch(self) -> str | None:
         return self._wrong
@@ -134,35 +127,11 @@ class CudaDevice:
         return self._timer.sample(partial(self._gpu.launch, program, memories))
 
     def _reserve_stack(self, size: int) -> None:
-        self._driver.reserve_stack(size)
+        try:
+            with self._driver.current():
+                self._driver.reserve_stack(size)
+        except DeviceError as error:
+            raise DeviceError(
+                f"no room for {size:,} bytes of local memory a thread: {error}"
+            ) from None
         self._stack_bytes = size
-
-
-def _kept(runs: Sequence[Sample]) -> list[float]:
-    """The first run also warms the GPU's address tables, which only a slow program can ignore."""
-    return [run.seconds for run in runs[1:] or runs if run.clean]
-
-
-def _enough(runs: Sequence[Sample]) -> bool:
-    if len(runs) == 1:
-        return runs[0].seconds > POLICY.once_s
-    samples = _kept(runs)
-    if len(runs) >= _MAX_RUNS or sum(run.seconds for run in runs[1:]) > POLICY.once_s:
-        return True
-    if sum(samples) >= POLICY.enough_s:
-        return True
-    return len(samples) >= _MIN_SAMPLES and (_uncertainty(samples) or 0) <= _STANDARD_ERROR
-
-
-def _typical(samples: Sequence[float]) -> float:
-    """The mean of the middle half. Unlike a median, it is finer than the ticks of the events."""
-    cut = (len(samples) + 1) // 4
-    return statistics.fmean(sorted(samples)[cut : len(samples) - cut])
-
-
-def _uncertainty(samples: Sequence[float]) -> float | None:
-    """The relative standard error of the mean."""
-    count, mean = len(samples), statistics.fmean(samples)
-    if count < 2 or mean <= 0:
-        return None
-    return math.sqrt(sum((x - mean) ** 2 for x in samples) / (count - 1) / count) / mean

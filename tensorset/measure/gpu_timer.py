@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tensorset.measure.gpu import Gpu
 
-# In cycles, at about 2 GHz: from the time of a few launches to a time slice of the host.
-MIN_HOLD, MAX_HOLD = 2**17, 2**24
+# In cycles, at about 2 GHz: from the time of a few launches to that of a few hundred.
+MIN_HOLD, MAX_HOLD = 2**17, 2**22
 _HOLD_DECAY = 0.98
 _NEGLIGIBLE = 0.002  # the share of a run that queueing it may take, if the stream was not held
 _FLUSH_FACTOR = 2  # the cache does not simply evict its oldest line

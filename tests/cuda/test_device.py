@@ -7,12 +7,13 @@ from gpu_emulator.driver import ACCESS_S, LAUNCH_S, EmulatedDriver
 from gpu_programs import in_blocks, sampled, tiled_matmul
 from small_tasks import double, softmax
 
-from tensorset.measure import cuda, gpu_timer
+from tensorset.measure import gpu_timer
 from tensorset.measure.cuda import CudaDevice
 from tensorset.measure.device import DeviceError
 from tensorset.measure.gpu_kernel import GpuKernel
 from tensorset.measure.gpu_monitor import Monitor
 from tensorset.measure.gpu_outputs import Outputs
+from tensorset.measure.gpu_policy import POLICY
 from tensorset.measure.targets import Target
 from tensorset.schedule.steps import parse_steps, replay
 from tensorset.tasks.expected import Expected, expect
@@ -35,7 +36,8 @@ class Spy(EmulatedDriver):
 
     def launch(self, function, grid, block, arguments):
         self.queued.append(function.name)
-        self.holds += arguments * (function.name == "hold") if isinstance(arguments, list) else []
+        if function.name == "hold":
+            self.holds += arguments
         super().launch(function, grid, block, arguments)
 
     def record(self, event):
@@ -75,15 +77,15 @@ def test_each_run_is_poisoned_flushed_held_and_checked(spied):
     device, program, spy = spied
     visit = device.visit(program)
     run = ["fill_float32", "set 2048", "hold", "event", "kernel0", "event", "check_float32"]
-    assert spy.queued == run * 5
-    assert visit.samples == pytest.approx([RUN_S] * 4)
+    assert spy.queued == run * 9
+    assert visit.samples == pytest.approx([RUN_S] * 8)
     assert not visit.disturbed and device.mismatch() is None
 
 
 def test_a_run_that_was_not_held_is_dropped_and_the_hold_grows(spied):
     device, program, spy = spied
     spy.late, spy.stretches = 3, [9, 9, 9]
-    assert device.visit(program).samples == pytest.approx([RUN_S] * 4)
+    assert device.visit(program).samples == pytest.approx([RUN_S] * 8)
     assert spy.holds[:4] == [gpu_timer.MIN_HOLD * n for n in (1, 2, 4, 8)]
 
 
@@ -96,17 +98,25 @@ def test_a_stream_that_is_never_held_gives_a_disturbed_visit(spied):
 
 def test_a_slow_program_runs_once(spied):
     device, program, spy = spied
-    spy.stretches = [2 * cuda.POLICY.once_s / RUN_S]
-    assert device.visit(program).samples == pytest.approx([2 * cuda.POLICY.once_s])
+    spy.stretches = [2 * POLICY.once_s / RUN_S]
+    assert device.visit(program).samples == pytest.approx([2 * POLICY.once_s])
     assert spy.queued.count("kernel0") == 1
 
 
-def test_noise_gets_more_samples_and_outliers_do_not_count(spied):
+def test_noise_gets_more_samples(spied):
     device, program, spy = spied
-    spy.stretches = [3, 1, 5, 0.2]
+    spy.stretches = [1.1, 0.9] * 12
     visit = device.visit(program)
-    assert len(visit.samples) > 10
-    assert visit.latency == pytest.approx(RUN_S)
+    assert len(visit.samples) == 23 and 0.01 < visit.uncertainty < 0.1
+    assert visit.latency == pytest.approx(RUN_S, rel=0.01)
+
+
+@pytest.mark.parametrize("seconds", [2e-5, 8e-4, 1e-2])
+@pytest.mark.parametrize("interrupted", [0, 1, 2])
+def test_one_run_that_a_display_interrupts_changes_no_label(spied, seconds, interrupted):
+    device, program, spy = spied
+    spy.stretches = [(seconds + 0.016 * (n == interrupted)) / RUN_S for n in range(24)]
+    assert device.visit(program).latency == pytest.approx(seconds)
 
 
 def test_a_program_that_goes_wrong_on_a_later_visit(spied):
@@ -120,7 +130,7 @@ def test_a_program_that_goes_wrong_on_a_later_visit(spied):
 
 
 def test_programs_of_several_kernels_share_buffers(platform):
-    first, *others = sorted(sampled(softmax(5, 70), 6), key=lambda s: len(s.stages))
+    first, *others = sampled(softmax(5, 70), 6)
     device, program = ready(platform, first)
     programs = [program, *(device.load(device.describe().compile(s)) for s in others)]
     assert len({p.binary.buffer_bytes for p in programs}) > 1

@@ -49,6 +49,10 @@ def test_vector_fetch(lanes, vector):
     assert loads in ({f"ld.global.nc{vector}.b32"}, {wide[lanes]})
 
 
+def test_only_the_schedule_makes_vectors():
+    assert set(re.findall(r"st\.global\S*", ptx(tiled_matmul(tile=4)))) == {"st.global.b32"}
+
+
 @pytest.mark.parametrize("unroll", [0, 1024])
 def test_accumulators_are_in_registers(unroll):
     schedule = tiled_matmul(size=64, depth=256, threads=4, vthreads=2, tile=4, unroll=unroll)
