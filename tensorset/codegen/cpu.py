@@ -20,6 +20,8 @@ from tensorset.lower.passes import prepare_for_cpu
 from tensorset.lower.program import Allocate, For, Program, Statement
 from tensorset.schedule.state import Annotation, ScheduleError
 
+# Threads' buffers are a page apart. Any closer, and one core's prefetcher takes the other's lines.
+PAGE = 4096
 # No alignment is assumed, so a caller's arrays never need copying; unaligned loads cost no more.
 _DIALECT = Dialect("i64", step_pointers=True, alignment=1, inline_math=False)
 
@@ -45,11 +47,10 @@ def emit_for_cpu(program: Program, processor: Processor) -> tuple[str, Needs]:
     main.block(body)
     main.finish("void @kernel(ptr %arguments, ptr %pool)")
     # Only now is it known where the threads' parts of the workspace start.
-    for name, size in module.used.items():
+    sizes = {name: size + -size % PAGE + PAGE for name, size in module.used.items()}
+    for name, size in sizes.items():
         module.globals[name] = f"@{name}.bytes = private constant i64 {size}"
-    return llvm.module_text(processor.machine, module.globals), Needs(
-        packings, *module.used.values()
-    )
+    return llvm.module_text(processor.machine, module.globals), Needs(packings, *sizes.values())
 
 
 @dataclass

@@ -7,7 +7,8 @@ so these passes make its few decisions that matter. `benchmarks/measuring.py` sh
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
 from tensorset.ir import expr as ir
@@ -51,7 +52,7 @@ def optimize(block: Block, width: int) -> Block:
 def _optimize_loop(loop: Statement, width: int) -> Block:
     if not isinstance(loop, For) or loop.kind not in (_SERIAL, _UNROLL):
         return (loop,)
-    if hoisted := _hoist_stage(loop, width):
+    if hoisted := _hoist_stage(loop, partial(_optimize_loop, width=width)):
         return hoisted
     if _has_rolled_loop(loop.body):
         return (loop,)
@@ -61,15 +62,21 @@ def _optimize_loop(loop: Statement, width: int) -> Block:
     return (For(loop.var, _UNROLL, loop.body) if stores <= EARLY_UNROLL_STORES else loop,)
 
 
-def unroll_small_loop(loop: Statement) -> Block:
+def revisit_loop(loop: Statement) -> Block:
     """LLVM's second look, which comes too late for the result to be vectorized."""
+    if isinstance(loop, For) and loop.kind in (_SERIAL, _UNROLL):
+        return _hoist_stage(loop, revisit_loop) or unroll_small_loop(loop)
+    return (loop,)
+
+
+def unroll_small_loop(loop: Statement) -> Block:
     if not isinstance(loop, For) or loop.kind != _SERIAL or _has_rolled_loop(loop.body):
         return (loop,)
     size = loop.var.extent * sum(_size(s, around, loop.var) for s, around in stores_in(loop.body))
     return (For(loop.var, _UNROLL, loop.body) if size <= UNROLL_THRESHOLD else loop,)
 
 
-def _hoist_stage(loop: For, width: int) -> Block | None:
+def _hoist_stage(loop: For, then: Callable[[For], Block]) -> Block | None:
     """Take a small, fully unrolled stage out of a loop whose every turn would compute it alike."""
     allocation = loop.body[0] if len(loop.body) == 1 else None
     if not isinstance(allocation, Allocate) or allocation.nbytes > MAX_STACK_BYTES:
@@ -81,7 +88,7 @@ def _hoist_stage(loop: For, width: int) -> Block | None:
     stage = body[:end]
     if _has_rolled_loop(stage) or any(uses(each, loop.var) for each in statements(stage)):
         return None
-    rest = _optimize_loop(For(loop.var, loop.kind, body[end:]), width)
+    rest = then(For(loop.var, loop.kind, body[end:]))
     return (with_body(allocation, stage + rest),)
 
 

@@ -28,7 +28,7 @@ def prepare_for_cpu(program: Program, vector_width: int) -> tuple[Block, tuple[P
     body = transform(body, vectors.settle_vector_loop)
     body = transform(unrolling.unroll_by_pragma(body), _hoist_guards)
     body = like_llvm.optimize(body, vector_width)
-    return roll_up(transform(body, like_llvm.unroll_small_loop), annotated), packings
+    return roll_up(transform(body, like_llvm.revisit_loop), annotated), packings
 
 
 def prepare_for_gpu(

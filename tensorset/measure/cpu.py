@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorset.codegen import llvm, processors
 from tensorset.codegen.compiler import CpuKernel, compile_for_cpu
-from tensorset.codegen.cpu import Needs
+from tensorset.codegen.cpu import PAGE, Needs
 from tensorset.errors import TensorSetError
 from tensorset.measure import native, system
 from tensorset.measure.device import Description, DeviceError, Policy, Slot, Visit
@@ -28,6 +29,7 @@ POLICY = Policy(
 )
 # A short kernel runs again at once, because its first run also warms its code.
 _VISIT_S, _VISIT_RUNS = 0.001, 8
+_STAGGER = 3 * PAGE + 5 * processors.CACHE_LINE  # so that tensors start in different cache sets
 _MAX_WAIT = 0.02  # the share of a run for which other processes may have had its cores
 _WAKING_S = 200e-6  # waking a helper counts as waiting too; losing a core takes far longer
 
@@ -56,7 +58,6 @@ class CpuDevice:
         self._target = target
         self._pool = native.ThreadPool(cores, pinned=True)
         self._waits = system.WaitClock(self._pool.thread_ids)
-        self._workspace = native.aligned_bytes(0)
 
     def describe(self) -> Description:
         processor, host = processors.on_this_host(self._target.processor()), processors.host()
@@ -78,20 +79,23 @@ class CpuDevice:
         self, task: Task, inputs: Sequence[np.ndarray], expected: Sequence[Expected]
     ) -> None:
         self._inputs, self._expected = inputs, expected
-        self._arrays = [
-            native.aligned_array(t.shape, t.dtype) for t in (*task.inputs, *task.outputs)
-        ]
+        self._arrays: list[np.ndarray] = []  # the last task's go first
+        self._workspace = np.empty(0, np.uint8)
+        tensors = (*task.inputs, *task.outputs)
+        starts = [0, *accumulate(t.nbytes + -t.nbytes % PAGE + _STAGGER for t in tensors)]
+        memory = system.huge_pages(starts[-1])
+        for tensor, start in zip(tensors, starts):
+            self._arrays.append(np.ndarray(tensor.shape, tensor.dtype, memory, start))
         for array, values in zip(self._arrays, inputs):
             array[...] = values
         self._packed: set[int] = set()
-        self._workspace = native.aligned_bytes(0)
 
     def load(self, binary: CpuKernel) -> _Loaded:
         size = binary.needs.workspace_bytes(self._pool.threads)
         if size > system.usable_memory() // 2:
             raise DeviceError(f"out of memory: the program needs {size / 2**30:.1f} GiB of buffers")
         if size > self._workspace.size:
-            self._workspace = native.aligned_bytes(size)
+            self._workspace = np.frombuffer(system.huge_pages(size + size // 4), np.uint8)
             self._workspace.fill(0)  # so that no run pays for the first touch of a page
         return _Loaded(llvm.Library(binary.code, "kernel"), binary.needs)
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import mmap
 import os
 import platform
 import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+_HUGE_PAGE = 2**21
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -77,6 +80,22 @@ class WaitClock:
 
     def seconds(self) -> float:
         return sum(int(os.pread(file.fileno(), 128, 0).split()[1]) for file in self._files) / 1e9
+
+
+def huge_pages(size: int) -> memoryview:
+    """Zeroed memory that starts on a huge page and, where the system allows, is made of them.
+
+    Which small pages a process gets is luck, and decides which addresses compete for a place in
+    the caches. That alone moves one label in ten by 20% from one process to the next.
+    """
+    try:
+        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"{size:,} bytes could not be mapped: {error.strerror}") from None
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _HUGE_PAGE
+    return memoryview(memory)[start : start + size]
 
 
 def prepare_worker(cores: Sequence[int]) -> None:

@@ -81,7 +81,7 @@ def accesses(block, tensor, point):
         elif isinstance(statement, For):
             inside = [s for s in statements(statement.body) if isinstance(s, Store)]
             touching = [
-                x for s in inside for x in ir.loads(s.value) + [s.target] if x.tensor is tensor
+                x for s in inside for x in [*ir.loads(s.value), s.target] if x.tensor is tensor
             ]
             moves = any(statement.var in ir.leaves(access) for access in touching)
             for value in range(statement.var.extent if moves else bool(touching)):
