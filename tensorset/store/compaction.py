@@ -67,14 +67,15 @@ def _groups(shards: Sequence[Shard]) -> Iterator[Sequence[Shard]]:
     total = 0
     for shard in shards:
         if shard.raw_bytes >= _FULL_BYTES:
-            if len(group) > 1:  # they will get no more neighbours
+            if len(group) > _GROWTH:  # they will get no more neighbours
                 yield group
             group, total = [], 0
             continue
         group.append(shard)
         total += shard.raw_bytes
         if total >= _FULL_BYTES:
-            yield group
+            if len(group) > _GROWTH:
+                yield group
             group, total = [], 0
     for start, shard in enumerate(group[: max(0, len(group) - _LEAST_FILES + 1)]):
         total -= shard.raw_bytes

@@ -62,10 +62,7 @@ class Folder:
     ) -> pa.Table:
         """The rows of `shards`, each once. With `encoded`, repetitive text is dictionary arrays."""
         columns = columns or self.schema.columns.names
-        wanted = {
-            name: pa.array([values] if isinstance(values, str) else list(values), pa.string())
-            for name, values in (filter or {}).items()
-        }
+        wanted = {name: _as_array(values) for name, values in (filter or {}).items()}
 
         def pieces_with(key: Sequence[str]) -> list[pa.Table]:
             names = list(dict.fromkeys([*columns, *wanted, *key]))
@@ -125,9 +122,9 @@ class Folder:
         sizes = sizes_of(self.each(lambda shard: shard.contents), values)
         is_new = np.ones(table.num_rows, bool)
         for batch in batches(sorted(sizes), sizes, KEY_ROWS // 2):
-            stored = self.read(key, {sorted_by: batch})
             rows = np.flatnonzero(positions(table[sorted_by], batch) >= 0)
-            both = pa.concat_tables([stored, table.select(key).take(rows)])
+            stored = self.read(key, {sorted_by: batch}, encoded=True)
+            both = pa.concat_tables([stored, table.select(key).take(rows).cast(stored.schema)])
             is_new[rows] = is_first(fingerprints(both, key))[stored.num_rows :]
         return kept(table, is_new)
 
@@ -219,6 +216,10 @@ def batches(values: Iterable[str], sizes: Mapping[str, int], rows: int) -> Itera
         total += sizes[value]
     if batch:
         yield batch
+
+
+def _as_array(values: str | Collection[str]) -> pa.Array:
+    return pa.array([values] if isinstance(values, str) else list(values), pa.string())
 
 
 def _replaced(shards: Mapping[str, Shard]) -> set[str]:
