@@ -112,7 +112,7 @@ def run(schedule, inputs, change=lambda text: text):
     for array, values in zip(arrays, inputs):
         array[...] = values
     for packing in needs.packings:
-        native.pack(inputs[packing.input], packing, arrays[packing.input])
+        _pool().pack(inputs[packing.input], packing, arrays[packing.input])
     _pool().time(library.address("kernel"), native.address_table(buffers))
     assert all(min(memory[:FENCE].min(), memory[-FENCE:].min()) == 255 for memory in fenced)
     return arrays[len(inputs) :]

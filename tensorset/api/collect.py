@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorset.api.export import Exported, export, output_path
 from tensorset.api.extract import Extraction, extract
-from tensorset.api.measure import Measured, measure
+from tensorset.api.measure import Measured, check_options, measure
 from tensorset.measure.campaign import started
 from tensorset.measure.slots import slots_for
 from tensorset.measure.targets import Target
@@ -33,6 +33,7 @@ def collect(
         raise TypeError(f"collect() has no option {unknown[0]!r}")
     # Whatever is going to be refused is refused before anything is stored or measured.
     target = Target.parse(options.get("target", "llvm"))
+    check_options(**measuring)
     output_path(store, options.get("output"), options.get("format", "parquet"))
     with started(slots_for(target, options.get("threads"), options.get("device"))):
         extracted = extract(store, *sources, **extracting)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorset.api.given_inputs import Given, read_inputs, store_inputs
 from tensorset.api.plan import Plan
@@ -27,6 +28,7 @@ from tensorset.store.selection import ALL_TASKS, Selection
 from tensorset.store.store import Store
 
 _COMPACT_EVERY = 64  # files
+_POSITIVE = ("programs", "limit", "batch_size", "threads", "timeout", "max_errors", "time_budget")
 
 
 @dataclass
@@ -105,9 +107,10 @@ def measure(
     return result
 
 
-def check_options(target_host: str | None = None, **positive: float | None) -> None:
-    for name, value in positive.items():
-        if value is not None and not 0 < value < 1e9:
+def check_options(target_host: str | None = None, **options: Any) -> None:
+    """Refuse those of `measure`'s options that cannot be right."""
+    for name in _POSITIVE:
+        if options.get(name) is not None and not 0 < options[name] < 1e9:
             raise UsageError(f"--{name.replace('_', '-')} must be above 0 and below 1e9.")
     # No host code is generated, so there is nothing for it to change; TenSet's scripts pass it.
     if target_host is not None and Target.parse(target_host).kind != "llvm":

@@ -1,4 +1,4 @@
-"""The thread pool and the timing loop, as generated code, so that no Python runs in a timing."""
+"""The thread pool, weight packing and the timing loop, as generated code."""
 
 from __future__ import annotations
 
@@ -145,6 +145,49 @@ evict:
   br label %line
 done:
   {await_flushes}
+  ret void
+}}
+
+; This thread's share of: to[i][j] = from[outer[i] + inner[j]], for elements of four bytes.
+%packing = type {{ ptr, ptr, ptr, i64, ptr, i64 }}
+define void @pack(ptr %closure, i64 %thread, i64 %threads) nounwind {{
+entry:
+  %job = load %packing, ptr %closure
+  %to = extractvalue %packing %job, 0
+  %from = extractvalue %packing %job, 1
+  %outer = extractvalue %packing %job, 2
+  %rows = extractvalue %packing %job, 3
+  %inner = extractvalue %packing %job, 4
+  %columns = extractvalue %packing %job, 5
+  %before = mul i64 %rows, %thread
+  %through = add i64 %before, %rows
+  %first = udiv i64 %before, %threads
+  %stop = udiv i64 %through, %threads
+  br label %next
+next:
+  %i = phi i64 [%first, %entry], [%i.next, %copy]
+  %more = icmp ult i64 %i, %stop
+  br i1 %more, label %row, label %done
+row:
+  %i.next = add i64 %i, 1
+  %start.at = getelementptr i64, ptr %outer, i64 %i
+  %start = load i64, ptr %start.at
+  %source = getelementptr i32, ptr %from, i64 %start
+  %written = mul i64 %i, %columns
+  %target = getelementptr i32, ptr %to, i64 %written
+  br label %copy
+copy:
+  %j = phi i64 [0, %row], [%j.next, %copy]
+  %offset.at = getelementptr i64, ptr %inner, i64 %j
+  %offset = load i64, ptr %offset.at
+  %element.at = getelementptr i32, ptr %source, i64 %offset
+  %element = load i32, ptr %element.at
+  %place = getelementptr i32, ptr %target, i64 %j
+  store i32 %element, ptr %place
+  %j.next = add i64 %j, 1
+  %ended = icmp eq i64 %j.next, %columns
+  br i1 %ended, label %next, label %copy
+done:
   ret void
 }}
 

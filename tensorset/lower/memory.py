@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Expr, Load, Tensor
 from tensorset.ir.index import ZERO, Atom, Div, Index, Mod, Var, flatten
+from tensorset.ir.scalars import DTYPE_BYTES
 from tensorset.lower.program import (
     Allocate,
     Block,
@@ -87,7 +88,7 @@ class _Layout:
 
 
 def _pack(program: Program, tensor: Tensor) -> tuple[Index, Packing] | None:
-    """The packed address and the packing, if the tensor has one read, which tiles it evenly."""
+    """The packed address and the packing, if the tensor is of 32 bits and one read tiles it."""
     depths: dict[Atom, int] = {}
     reads: set[Load] = set()
     for number, statement in enumerate(statements(program.body)):
@@ -95,7 +96,7 @@ def _pack(program: Program, tensor: Tensor) -> tuple[Index, Packing] | None:
             depths[statement.var] = number  # a reduction's update follows its init, and wins
         elif isinstance(statement, Store):
             reads.update(load for load in ir.loads(statement.value) if load.tensor is tensor)
-    if len(reads) != 1:
+    if len(reads) != 1 or DTYPE_BYTES[tensor.dtype] != 4:
         return None
     position = ZERO  # not `flatten`, which would join the pieces of a fused loop
     for index, extent in zip(reads.pop().indices, tensor.shape):

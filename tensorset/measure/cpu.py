@@ -104,7 +104,7 @@ class CpuDevice:
         for number in self._packed - packings.keys():
             self._arrays[number][...] = self._inputs[number]
         for number, packing in packings.items():
-            native.pack(self._inputs[number], packing, self._arrays[number])
+            self._pool.pack(self._inputs[number], packing, self._arrays[number])
         self._packed = set(packings)
         # As floats these bytes are NaN, so nothing that an earlier program left can pass for right.
         self._workspace[: program.needs.workspace_bytes(self._pool.threads)].fill(255)

@@ -66,7 +66,7 @@ class HostKernel(Kernel):
         arguments = [*inputs, *outputs, self._workspace]
         with lock:
             for packing, packed in zip(self._needs.packings, self._packed):
-                native.pack(inputs[packing.input], packing, packed)
+                pool.pack(inputs[packing.input], packing, packed)
                 arguments[packing.input] = packed
             pool.time(self._library.address("kernel"), native.address_table(arguments))
 

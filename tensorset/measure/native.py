@@ -15,13 +15,14 @@ from tensorset.lower.memory import Packing
 from tensorset.measure import system
 
 _POINTER, _INTEGER = ctypes.c_void_p, ctypes.c_int64
+_PACKING_ROW = 128  # the fewest elements that the inner loop of packing copies
 
 
 @cache
 def _runtime() -> llvm.Library:
     host = processors.host()
     code = llvm.to_object(host.machine, runtime.runtime_text(host))
-    return llvm.Library(code, "launch", "help", "time")
+    return llvm.Library(code, "launch", "help", "pack", "time")
 
 
 def aligned_bytes(size: int, alignment: int = BUFFER_ALIGNMENT) -> np.ndarray:
@@ -35,13 +36,6 @@ def aligned_array(shape: Sequence[int], dtype: str) -> np.ndarray:
     return aligned_bytes(size).view(dtype).reshape(shape)
 
 
-def pack(source: np.ndarray, packing: Packing, into: np.ndarray) -> None:
-    strides = [stride * source.itemsize for stride in packing.strides]
-    start = source.reshape(-1)[packing.offset :]
-    view = np.lib.stride_tricks.as_strided(start, packing.shape, strides)
-    into.reshape(-1)[: view.size].reshape(view.shape)[...] = view
-
-
 def address_table(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.array([array.ctypes.data for array in arrays], np.uint64)
 
@@ -53,6 +47,7 @@ class ThreadPool:
         # The helpers hold on to this object, and so to their code, even while Python exits.
         self._library = library = _runtime()
         self.threads = len(cores)
+        self._launch = ctypes.CFUNCTYPE(None, *[_POINTER] * 3)(library.address("launch"))
         self._time = ctypes.CFUNCTYPE(_INTEGER, *[_POINTER] * 4, _INTEGER)(library.address("time"))
         self._memory = aligned_bytes(runtime.POOL_BYTES + runtime.SEAT_BYTES * self.threads, 128)
         self._memory[:] = 0
@@ -72,6 +67,20 @@ class ThreadPool:
             thread.start()
             self.thread_ids.append(thread.native_id or 0)
         system.pin(cores[:1] if pinned else [])
+
+    def pack(self, source: np.ndarray, packing: Packing, into: np.ndarray) -> None:
+        """Both arrays are contiguous."""
+        # Two short tables of offsets, whose sums are the position of every element.
+        outer, inner = np.array([packing.offset]), np.array([0])
+        for extent, stride in zip(packing.shape[::-1], packing.strides[::-1]):
+            steps = np.arange(extent) * stride
+            if len(inner) < _PACKING_ROW:
+                inner = np.add.outer(steps, inner).ravel()
+            else:
+                outer = np.add.outer(steps, outer).ravel()
+        to, start, rows, columns = address_table([into, source, outer, inner])
+        job = np.array([to, start, rows, len(outer), columns, len(inner)], np.uint64)
+        self._launch(self._address, self._library.address("pack"), job.ctypes.data)
 
     def time(
         self, kernel: int, arguments: np.ndarray, flushed: Sequence[np.ndarray] = (), calls: int = 1

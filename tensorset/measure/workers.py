@@ -36,6 +36,7 @@ _START = (
 # BLAS threads spin for a while after their work, which would disturb a timing.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 _LAST_WORDS_BYTES = 2000
+_LONGEST_WAIT_S = 2**21  # that `poll` takes: 24 days
 
 
 class WorkerError(TensorSetError):
@@ -107,7 +108,7 @@ class Worker:
         self.start()
         try:
             self._connection.send((function, args))
-            if not self._connection.poll(timeout):
+            if not self._connection.poll(timeout and min(timeout, _LONGEST_WAIT_S)):
                 self.stop()
                 raise WorkerTimeout(f"no answer within {timeout:g} s")
             failed, result = self._connection.recv()

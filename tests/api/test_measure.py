@@ -1,0 +1,93 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import tensorset
+from tensorset.errors import TensorSetError, UsageError
+from tensorset.measure import system
+
+DENSE = "dense:m=8,n=12,k=16"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tensorset.open(tmp_path / "dataset")
+
+
+def test_measuring_resumes_tops_up_and_repeats_only_when_asked(data):
+    data.extract(DENSE)
+    assert data.measure(programs=6, limit=4).statuses == {"ok": 4}
+    assert data.measure().measured == 2
+    assert data.measure().measured == 0
+    assert data.measure(again=True).measured == 6
+    assert set(Counter(data.measurements()["program_id"].to_pylist()).values()) == {2}
+    assert data.machines().num_rows == len(set(data.runs()["settings_id"].to_pylist())) == 1
+
+
+@pytest.mark.skipif(len(system.usable_cores()) < 2, reason="needs two cores")
+def test_other_threads_are_other_settings_and_share_out_the_programs(data):
+    data.extract(DENSE)
+    data.measure(programs=40, limit=2)
+    assert data.measure(threads=1).statuses == {"ok": 40}
+    assert len(set(data.runs()["settings_id"].to_pylist())) == 2
+    assert data.measure(threads=1).measured == 0
+
+
+def test_batches_go_round_the_tasks(data):
+    data.extract(DENSE, "dense:m=4,n=12,k=16", "dense:m=8,n=6,k=16")
+    data.measure(programs=4, batch_size=2)
+    order = data.measurements().sort_by("timestamp")["task_id"].to_pylist()
+    assert order[:6] == order[6:]
+    assert len(set(order[:6])) == 3
+
+
+def test_a_time_budget_leaves_the_rest_for_later(data):
+    data.extract(DENSE)
+    result = data.measure(programs=8, time_budget=1e-3)
+    assert (result.measured, result.remaining) == (0, 8)
+
+
+def test_own_inputs_are_kept_and_never_pooled_with_made_up_ones(data, tmp_path):
+    data.extract("gather:rows=50,width=8,count=6")
+    made_up = data.measure(programs=2).measured
+    np.save(tmp_path / "ids.npy", np.full(6, 49))
+    with pytest.raises(TensorSetError, match=r"must be float32\[50, 8\]"):
+        data.measure(inputs={0: tmp_path / "ids.npy"})
+    with pytest.raises(UsageError, match="does not name one input"):
+        data.measure(inputs={"ids?": tmp_path / "ids.npy"})
+    assert data.measure(inputs={1: tmp_path / "ids.npy"}).statuses == {"ok": made_up}
+    assert data.measure().measured == 0
+    assert len(set(data.runs()["settings_id"].to_pylist())) == 2
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_a_kernel_is_a_function_of_arrays(data):
+    data.extract(DENSE)
+    data.sample(programs=3)
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-4, 5, (n, 16)).astype(np.float32) for n in (8, 12))
+    for program_id in data.programs()["program_id"].to_pylist():
+        kernel = data.kernel(program_id[:10])
+        np.testing.assert_array_equal(kernel(x, w)[0], x @ w.T)
+    np.testing.assert_array_equal(kernel(np.asfortranarray(x), OnlyDlpack(-w))[0], -x @ w.T)
+    for wrong in [(x,), (w, x), (x.astype(float), w), (x, "w")]:
+        with pytest.raises(UsageError, match="input"):
+            kernel(*wrong)
+    with pytest.raises(TensorSetError, match="is for llvm"):
+        data.kernel(program_id, target="cuda")
+
+
+def test_sampling_is_the_same_in_workers_and_in_steps(data, tmp_path):
+    other = tensorset.open(tmp_path / "other")
+    for each in data, other:
+        each.extract(DENSE, "softmax:m=8,n=16", "global_avg_pool:h=3,w=3,c=5")
+    assert data.sample(programs=400, target="llvm -num-cores=8").exhausted == 1
+    for count in 100, 400:
+        other.sample(programs=count, target="llvm -num-cores=8")
+    assert set(data.programs()["program_id"]) == set(other.programs()["program_id"])
+    assert data.sample(programs=400, target="llvm -num-cores=8").sampled == 0
