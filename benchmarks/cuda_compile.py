@@ -118,7 +118,7 @@ class Times(NamedTuple):
 def compare(operator: str, args: argparse.Namespace, source: Path) -> Iterator[Times]:
     task = operator_task(operator)
     toolchain = Toolchain.choose(None, args.capability, (13, 0))
-    command = [args.nvcc, "-cubin", "-O3", f"-arch={toolchain.arch}", source, "-o", "/dev/null"]
+    command = [args.nvcc, "-cubin", "-w", f"-arch={toolchain.arch}", source, "-o", "/dev/null"]
     for program in sample_programs(task, Hardware.cuda(), args.programs):
         schedule = replay(task, program.steps)
         source.write_text(CudaC().source(schedule))
