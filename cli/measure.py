@@ -31,9 +31,8 @@ def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float 
 
 def _inputs(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     """A file without a name is for the input at its own position."""
-    return dict(
-        pair.split("=", 1) if "=" in pair else (str(n), pair) for n, pair in enumerate(pairs)
-    )
+    parts = (pair.partition("=") for pair in pairs)
+    return dict((a, b) if equals else (str(n), a) for n, (a, equals, b) in enumerate(parts))
 
 
 def _number(name: str, help: str, default: int | None = None) -> Any:

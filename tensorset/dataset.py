@@ -6,9 +6,11 @@ from tensorset.api.extract import extract
 from tensorset.api.import_ import import_files
 from tensorset.api.kernel import kernel
 from tensorset.api.measure import measure
+from tensorset.api.merge import merge
 from tensorset.api.sample import sample
 from tensorset.api.show import show
 from tensorset.api.status import status
+from tensorset.api.verify import verify
 from tensorset.store.store import Store
 
 
@@ -23,4 +25,6 @@ class Dataset(Store):
     import_files = import_files
     status = status
     show = show
+    verify = verify
+    merge = merge
     kernel = kernel

@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from tensorset.tasks.task import Task
 Given = np.ndarray | str | os.PathLike[str]
 
 
-def read_inputs(task: Task, given: Mapping[int | str, Given]) -> dict[int, np.ndarray]:
+def read_inputs(task: Task, given: Mapping[Any, Given]) -> dict[int, np.ndarray]:
     """Arrays by position, from arrays or .npy files by position or name. They must fit exactly."""
     names = [tensor.name for tensor in task.inputs]
     arrays = {}
@@ -53,6 +54,14 @@ def stored_inputs(store: Store) -> dict[str, dict[int, Path]]:
         if path.stem.isdecimal():
             found.setdefault(path.parent.name, {})[int(path.stem)] = path
     return found
+
+
+def copy_inputs(source: Store, store: Store) -> None:
+    """Those of the tasks that have none in `store`."""
+    present = stored_inputs(store)
+    for task_id, paths in stored_inputs(source).items():
+        if task_id not in present:
+            store_inputs(store, task_id, {n: _as_array(path) for n, path in paths.items()})
 
 
 def digest_of(paths: Mapping[int, Path]) -> str:

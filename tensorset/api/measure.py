@@ -181,6 +181,7 @@ class _Session:
             self.say(f"Task {task.id} ({task.name}), {task.flops:,} FLOPs\n{task.dag}\n")
         timeout = self.timeout or default_timeout(task)
         inputs = plan.inputs.get(work.task_id, {})
+        read_inputs(task, inputs)  # the files may have been changed since they were stored
         return Batch(task, plan.take(work.task_id, count), timeout, plan.seed, inputs)
 
     def keep(self, event: Finished) -> None:

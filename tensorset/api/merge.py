@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorset.api.given_inputs import copy_inputs
 from tensorset.api.progress import Progress, silent
 from tensorset.api.verify import verify
 from tensorset.errors import TensorSetError
@@ -43,6 +44,7 @@ def merge(
         before = _row_counts(store)
         for other in others:
             copy_missing(other, store, lambda done, total: progress("rows merged", done, total))
+            copy_inputs(other, store)
         join(store)
         added = {name: max(0, rows - before[name]) for name, rows in _row_counts(store).items()}
         compact(store)

@@ -14,8 +14,9 @@ from tensorset.schedule.hardware import Hardware
 from tensorset.schedule.kernels import check_program, launches
 from tensorset.schedule.state import Schedule
 
-# Passes that take most of LLVM's time, and that the emitter's code does not need. It steps its
-# own pointers and puts each offset beside its use, and processors reorder instructions anyway.
+# Passes that take most of LLVM's time, and that the emitter's code does not need. It shares and
+# hoists values, steps its own pointers and puts each offset beside its use; and processors reorder
+# instructions anyway.
 _SKIPPED = ("-disable-lsr",)
 _SKIPPED_ON_CPU = (
     *_SKIPPED,
@@ -23,6 +24,21 @@ _SKIPPED_ON_CPU = (
     "-enable-misched=false",
     "-enable-post-misched=false",
     "-post-RA-scheduler=false",
+    "-combiner-global-alias-analysis=false",
+    "-combiner-store-merging=false",
+    "-disable-branch-fold",
+    "-disable-constant-hoisting",
+    "-disable-copyprop",
+    "-disable-early-taildup",
+    "-disable-machine-cse",
+    "-disable-machine-licm",
+    "-disable-machine-sink",
+    "-disable-postra-machine-licm",
+    "-disable-postra-machine-sink",
+    "-disable-tail-duplicate",
+    "-disable-x86-lea-opt",
+    "-x86-disable-avoid-SFB",
+    "-x86-machine-combiner=false",
 )
 # As with nvcc, only the schedule makes global loads into vectors. ptxas joins the shared ones.
 _SKIPPED_ON_GPU = (*_SKIPPED, "-disable-nvptx-load-store-vectorizer")

@@ -9,7 +9,7 @@ from tensorset.store.columns import Integers, coded, positions, starts
 from tensorset.store.pools import Runs, pools_of
 from tensorset.store.records import Records
 
-MEASUREMENT_COLUMNS = ("task_id", "program_id", "run_id", "status", "latency_s")
+MEASUREMENT_COLUMNS = ("task_id", "program_id", "run_id", "status", "latency_s", "shared")
 
 COLUMNS = pa.schema(
     [
@@ -25,6 +25,7 @@ COLUMNS = pa.schema(
         ("status", pa.string()),
         ("measurements", pa.int64()),
         ("latency_s", pa.float64()),
+        ("shared", pa.bool_()),
         ("throughput", pa.float64()),
         ("split", pa.string()),
     ]
@@ -48,7 +49,8 @@ def label_chunks(
     source, sources = runs.sources(measurements["run_id"])
     task = positions(measurements["task_id"], records.task_ids).astype(np.int64)
     label = (task * len(sources) + source) * records.programs.num_rows + records.program_rows
-    row, latency, count = _combine(measurements, label)
+    shared = measurements["shared"].fill_null(False).to_numpy()
+    row, latency, count = _combine(measurements, label, shared)
 
     pool_of_source, pools = pools_of(sources)
     task, source, program = task[row], source[row], records.program_rows[row]
@@ -71,6 +73,7 @@ def label_chunks(
             "status": statuses.take(status[row[part]]),
             "measurements": count[part],
             "latency_s": pa.array(latency[part], from_pandas=True),  # NaN becomes null
+            "shared": shared[row[part]],
             "throughput": pa.array(throughput[part], from_pandas=True),
         }
         for table, rows in ((by_task, task), (by_source, source), (by_program, program)):
@@ -78,14 +81,19 @@ def label_chunks(
         yield pa.table(columns).select(COLUMNS.names).cast(COLUMNS)
 
 
-def _combine(measurements: pa.Table, label: Integers) -> tuple[Integers, np.ndarray, Integers]:
+def _combine(
+    measurements: pa.Table, label: Integers, shared: np.ndarray
+) -> tuple[Integers, np.ndarray, Integers]:
     """For each label in order: the row that gives its status, its latency or NaN, and a count.
 
-    The latency is the median of the good measurements, and the count is theirs. A program that
-    has once given a wrong result gets no latency, whatever it did at other times.
+    The latency is the median of the good measurements, and the count is theirs. Those that
+    `shared` the device count only where there are no others. A program that has once given a
+    wrong result gets no latency, whatever it did at other times.
     """
     outcome = positions(measurements["status"], ["ok", "wrong_result"])
     latency = np.where(outcome == 0, measurements["latency_s"].to_numpy(), np.nan)
+    if shared.any():
+        latency[shared & np.isin(label, label[~shared & (outcome == 0)])] = np.nan
     order = np.argsort(label, kind="stable")
     first = starts(label[order])
     if len(first) < len(order):

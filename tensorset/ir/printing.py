@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensorset.ir.expr import Const, Expr, Formula, IndexTest, Load, Lookup, Op, Position, Tensor
 from tensorset.ir.index import Atom, Index, Var
+from tensorset.ir.scalars import convert
 
 _PRECEDENCE = {"or": 1, "and": 2, "<": 3, "<=": 3, "==": 3, "!=": 3, "+": 4, "-": 4}
 _PRECEDENCE |= {"*": 5, "/": 5, "//": 5, "%": 5}
@@ -17,7 +16,7 @@ def show(expr: Expr, outside: int = 0) -> str:
     precedence = 9
     match expr:
         case Const(value, dtype):
-            text = str(np.float32(value) if dtype == "float32" else value)
+            text = _show_float(value) if dtype == "float32" else str(value)
         case Load(tensor, indices):
             text = f"{tensor.name}[{', '.join(map(_show_index, indices))}]"
         case Position(index):
@@ -43,6 +42,12 @@ def show_formula(tensor: Tensor, formula: Formula | None) -> str:
     over = ", ".join(f"{axis.name}<{axis.extent}" for axis in formula.reduce_axes)
     text = f"{tensor.name}[{axes}] {ASSIGNMENTS[formula.reducer]} {show(formula.body)}"
     return f"{text}  over {over}" if over else text
+
+
+def _show_float(value: float) -> str:
+    """With the fewest digits that give the same float32."""
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return str(next((short for short in rounded if convert(short, "float32") == value), value))
 
 
 def _show_index(index: Index) -> str:

@@ -128,7 +128,7 @@ def _size(store: Store, around: Sequence[Compound], var: Var) -> int:
             cost = 2  # with its address
             for lane in (loop.var for loop in loops if loop.kind == _VECTORIZE):
                 stride = _stride(access, lane)
-                cost += 0 if stride == 1 else 2 if stride == 0 else 2 * lane.extent
+                cost += 0 if stride == 1 else 2 if stride == 0 else lane.extent
             size += cost * _copies([loop for loop in loops if loop.var in moved_by])
     return size
 

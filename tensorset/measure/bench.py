@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from tensorset.errors import TensorSetError
 from tensorset.ir.compute import compute, placeholder
-from tensorset.measure import jobs, system
+from tensorset.measure import compiling, running, system
 from tensorset.measure.device import Description, Slot
 from tensorset.measure.trial import Trial
 from tensorset.measure.workers import Worker, WorkerDied, WorkerPool, WorkerTimeout
@@ -73,7 +73,7 @@ class Bench:
     def start(self) -> Description:
         """Open the device and measure a trivial kernel, so that a broken set-up shows at once."""
         for _ in self.slot.compile_cores:  # they start up while the device does
-            self._compilers.submit(Worker.call, jobs.warm_up)
+            self._compilers.submit(Worker.call, compiling.warm_up)
         self.description = self._open()
         x = placeholder("x", (32,))
         task = Task.of(compute("double", (32,), lambda i: x[i] * 2))
@@ -159,7 +159,7 @@ class Bench:
                 trial.fail("run_timeout", _too_slow(batch))
         if self._runner.running:
             with suppress(WorkerDied):  # it will be replaced when it is next needed
-                self._runner.call(jobs.unload)
+                self._runner.call(running.unload)
         self._loaded.clear()
         return trials
 
@@ -168,7 +168,9 @@ class Bench:
         arguments = self.description.compile, task.definition, steps
         try:
             trial.binary = _twice_if_killed(
-                lambda: worker.call(jobs.compile_program, *arguments, timeout=COMPILE_TIMEOUT_S)
+                lambda: worker.call(
+                    compiling.compile_program, *arguments, timeout=COMPILE_TIMEOUT_S
+                )
             )
         except ScheduleError as error:
             trial.fail("invalid", error)
@@ -199,18 +201,18 @@ class Bench:
         key, call = id(trial), self._runner.call
         is_new = key not in self._loaded
         if is_new:
-            call(jobs.load, key, trial.binary, timeout=START_TIMEOUT_S)
+            call(running.load, key, trial.binary, timeout=START_TIMEOUT_S)
             self._loaded.add(key)
         flushed = sum(tensor.nbytes for tensor in (*batch.task.inputs, *batch.task.outputs))
-        visit = call(jobs.visit, key, timeout=batch.timeout_s + _GRACE_S + flushed * 1e-9)
-        if is_new and (message := call(jobs.mismatch, timeout=START_TIMEOUT_S)):
+        visit = call(running.visit, key, timeout=batch.timeout_s + _GRACE_S + flushed * 1e-9)
+        if is_new and (message := call(running.mismatch, timeout=START_TIMEOUT_S)):
             trial.fail("wrong_result", message)
         trial.visits.append(visit)
 
     def _open(self) -> Description:
         self._prepared = None
         self._loaded.clear()
-        return self._runner.call(jobs.open_device, self.slot.open, timeout=START_TIMEOUT_S)
+        return self._runner.call(running.open_device, self.slot.open, timeout=START_TIMEOUT_S)
 
     def _prepare(self, batch: Batch) -> None:
         """Have the device's worker running, with the batch's tensors and their reference."""
@@ -221,7 +223,7 @@ class Bench:
                 self._open()
             if self._prepared != wanted:
                 self._prepared = None
-                self._runner.call(jobs.prepare, *wanted)
+                self._runner.call(running.prepare, *wanted)
                 self._prepared = wanted
 
         try:

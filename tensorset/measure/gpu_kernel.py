@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorset.measure.compiling import compile_program
 from tensorset.measure.gpu import CUDA, Gpu, Platform
-from tensorset.measure.jobs import compile_program
 from tensorset.measure.kernel import Kernel
 from tensorset.measure.targets import Target
 from tensorset.measure.workers import call_in_worker

@@ -14,7 +14,7 @@ from tensorset.codegen import llvm, processors
 from tensorset.codegen.compiler import compile_for_cpu
 from tensorset.errors import UsageError
 from tensorset.measure import native, system
-from tensorset.measure.jobs import compile_program
+from tensorset.measure.compiling import compile_program
 from tensorset.measure.targets import Target
 from tensorset.measure.workers import call_in_worker
 from tensorset.tasks.task import Task

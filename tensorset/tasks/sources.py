@@ -141,9 +141,11 @@ def named_source(text: str, options: Options) -> Source | None:
 def operator_task(text: str, **options: Any) -> Task:
     """The one task of an operator such as `dense:m=8,n=8,k=8`."""
     source = named_source(text, Options(**options))
-    groups = source.groups(source.build()) if source else []
-    if len(groups) != 1:
+    if source is None:
         raise UsageError(f"{text} is not an operator. `tset extract --list` shows them.")
+    groups = source.groups(source.build())
+    if len(groups) != 1:
+        raise UsageError(f"{text} gives {len(groups)} tasks, not one. Use `tset extract`.")
     return groups[0].task()
 
 

@@ -57,8 +57,11 @@ def test_own_inputs_are_kept_and_never_pooled_with_made_up_ones(data, tmp_path):
     with pytest.raises(UsageError, match="does not name one input"):
         data.measure(inputs={"ids?": tmp_path / "ids.npy"})
     assert data.measure(inputs={1: tmp_path / "ids.npy"}).statuses == {"ok": made_up}
-    assert data.measure().measured == 0
     assert len(set(data.runs()["settings_id"].to_pylist())) == 2
+    other = tensorset.open(tmp_path / "other")
+    other.merge(data.path)
+    assert other.measure().measured == 0
+    assert np.load(next(other.path.glob("inputs/*/1.npy"))).tolist() == [49] * 6
 
 
 class OnlyDlpack:

@@ -2,7 +2,7 @@ import json
 
 import pyarrow.parquet as pq
 import pytest
-from made_up import add_measured, add_run, add_tasks, steps, tset
+from made_up import add_measured, add_run, add_tasks, measurement, steps, tset
 
 from tensorset.api.export import export
 from tensorset.errors import TensorSetError
@@ -53,6 +53,14 @@ def test_repeated_measurements_give_their_median_unless_one_was_wrong(store):
         ("crashed", 0, None, None),
     ]
     assert len(exported(store, "status")) == 3
+
+
+def test_a_disturbed_measurement_gives_way_to_a_clean_one(store):
+    (task,) = add_tasks(store, 1)
+    run = add_run(store)
+    add_measured(store, run, task, [2.0, "crashed"])
+    store.add("measurements", [measurement(run, task, n, 9.0) | {"shared": True} for n in (0, 1)])
+    assert exported(store, "latency_s", "shared") == [(2.0, False), (9.0, True)]
 
 
 def test_only_like_machines_under_like_settings_are_pooled(store):

@@ -1,0 +1,24 @@
+"""What compile workers do. They start the sooner for importing no NumPy."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from tensorset.codegen import llvm
+from tensorset.schedule.state import Schedule
+from tensorset.schedule.steps import parse_steps, replay
+from tensorset.tasks.task import Task
+
+_task = lru_cache(maxsize=4)(Task.from_definition)
+
+
+def warm_up() -> None:
+    llvm.initialize()
+    gc.freeze()  # so that no collection goes through the modules again
+
+
+def compile_program(compile_: Callable[[Schedule], Any], definition: str, steps: str) -> Any:
+    return compile_(replay(_task(definition), parse_steps(steps)))
