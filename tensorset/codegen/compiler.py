@@ -20,6 +20,7 @@ from tensorset.schedule.state import Schedule
 _SKIPPED = ("-disable-lsr",)
 _SKIPPED_ON_CPU = (
     *_SKIPPED,
+    "-fast-isel",
     "-disable-cgp",
     "-enable-misched=false",
     "-enable-post-misched=false",

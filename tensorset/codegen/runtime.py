@@ -15,6 +15,10 @@ SEMAPHORE_OFFSET = 8
 # A helper spins for about a millisecond before it sleeps: longer than any gap inside a kernel.
 _SPINS = 50_000
 
+# Where the stack starts differs from one process to the next, and with it which spilled registers
+# share a cache line. That can double a kernel's time.
+_ALIGN_STACK = "%page = alloca i8, align 4096\n  store volatile i8 0, ptr %page"
+
 _SOURCE = """
 declare i32 @sem_wait(ptr)
 declare i32 @sem_post(ptr)
@@ -78,6 +82,7 @@ done:
 
 define void @help(ptr %pool, i64 %seat) nounwind {{
 entry:
+  {align_stack}
   %threads.at = getelementptr %header, ptr %pool, i64 0, i32 1
   %number.at = getelementptr %header, ptr %pool, i64 0, i32 3
   %job.at = getelementptr %header, ptr %pool, i64 0, i32 4
@@ -205,6 +210,7 @@ define internal i64 @nanoseconds() nounwind {{
 ; Flush the ranges, which also wakes the helpers, then give the nanoseconds of `calls` runs.
 define i64 @time(ptr %pool, ptr %kernel, ptr %arguments, ptr %ranges, i64 %calls) nounwind {{
 entry:
+  {align_stack}
   call void @launch(ptr %pool, ptr @flush, ptr %ranges)
   call i64 @nanoseconds()  ; the first reading after a flush is slow
   %start = call i64 @nanoseconds()
@@ -227,6 +233,7 @@ def runtime_text(processor: Processor) -> str:
     source = _SOURCE.format(
         semaphore=SEMAPHORE_OFFSET,
         spins=_SPINS,
+        align_stack=_ALIGN_STACK,
         line=CACHE_LINE,
         clock=time.CLOCK_MONOTONIC,
         pause=processor.pause,

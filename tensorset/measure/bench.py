@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any, Self
 
 from tensorset.errors import TensorSetError
@@ -53,6 +55,7 @@ class Bench:
         self._prepared: object = None  # what the device's worker holds the tensors of
         self._loaded: set[int] = set()
         self._patience_s = PATIENCE_S
+        self._gaps: deque[float] = deque(maxlen=256)
         # Batches that it takes at once. Those that wait for the device keep the compile workers
         # busy, who would otherwise idle behind each batch's slowest program.
         self.capacity = 2 + len(slot.compile_cores) // 4 if slot.compiles_meanwhile else 1
@@ -81,6 +84,7 @@ class Bench:
         self._patience_s = 0
         ((trial,),) = self.measure(Batch(task, [("", steps)], START_TIMEOUT_S))
         self._patience_s = PATIENCE_S
+        self._gaps.clear()
         if trial.status != "ok":
             raise TensorSetError(
                 f"even a trivial kernel fails on {self.description.target} ({trial.status}), so "
@@ -153,6 +157,7 @@ class Bench:
                 self._patience_s -= time.monotonic() - began
         if all(not visit.disturbed for trial in trials for visit in trial.visits[-1:]):
             self._patience_s = PATIENCE_S
+        self._note_gaps(batch, [trial for trial in trials if trial.status == "ok"])
         for trial in trials:
             trial.binary = None
             if trial.status == "ok" and trial.latency > batch.timeout_s:
@@ -162,6 +167,15 @@ class Bench:
                 self._runner.call(running.unload)
         self._loaded.clear()
         return trials
+
+    def _note_gaps(self, batch: Batch, good: list[Trial]) -> None:
+        """A slow program runs once, and gets the uncertainty that recent programs have shown."""
+        if good and not self._gaps and all(trial.gap is None for trial in good):
+            self._visit(batch, min(good, key=lambda trial: trial.latency))
+        self._gaps.extend(trial.gap for trial in good if trial.gap is not None)
+        usual = median(self._gaps) if self._gaps else None
+        for trial in good:
+            trial.usual_gap = usual
 
     def _compile(self, worker: Worker, task: Task, program_id: str, steps: str) -> Trial:
         trial = Trial(program_id)

@@ -25,7 +25,7 @@ POLICY = Policy(
     max_visits=6,
     agreement=0.02,
     enough_s=0.012,
-    once_s=0.05,
+    once_s=0.01,
 )
 # A short kernel runs again at once, because its first run also warms its code.
 _VISIT_S, _VISIT_RUNS = 0.001, 8

@@ -18,6 +18,7 @@ class Trial:
     status: str = "ok"
     error: str | None = None
     visits: list[Visit] = field(default_factory=list)
+    usual_gap: float | None = None  # of other programs, which stands in if this one ran once
 
     def fail(self, status: str, error: object) -> None:
         self.status, self.error = status, str(error)[-MAX_ERROR_CHARACTERS:]
@@ -30,6 +31,11 @@ class Trial:
     def latency(self) -> float:
         """Whatever else the machine does can only add to a run's time."""
         return min(visit.latency for visit in self.undisturbed or self.visits)
+
+    @property
+    def gap(self) -> float | None:
+        """How far the second best visit is behind the best."""
+        return _gap(self.undisturbed or self.visits)
 
     def is_settled(self, policy: Policy, patient: bool) -> bool:
         """Whether no further visit is due. Disturbed ones count only once patience has run out."""
@@ -53,7 +59,7 @@ class Trial:
         return row | {
             "latency_s": best.latency,
             "costs_s": [sample for visit in visits for sample in visit.samples],
-            "uncertainty": _gap(visits),
+            "uncertainty": self.usual_gap if self.gap is None else self.gap,
             "shared": not self.undisturbed,
             **best.columns,
         }

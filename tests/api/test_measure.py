@@ -42,6 +42,14 @@ def test_batches_go_round_the_tasks(data):
     assert len(set(order[:6])) == 3
 
 
+def test_every_label_has_an_uncertainty_though_slow_programs_run_once(data):
+    data.extract("dense:m=512,n=1024,k=2048")
+    data.measure(programs=3)
+    rows = data.measurements().to_pylist()
+    assert all(row["uncertainty"] >= 0 for row in rows)
+    assert len(rows) == 3
+
+
 def test_a_time_budget_leaves_the_rest_for_later(data):
     data.extract(DENSE)
     result = data.measure(programs=8, time_budget=1e-3)
