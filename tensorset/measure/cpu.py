@@ -57,7 +57,7 @@ class CpuDevice:
     def __init__(self, target: Target, cores: Sequence[int]) -> None:
         self._target = target
         self._pool = native.ThreadPool(cores, pinned=True)
-        self._waits = system.WaitClock(self._pool.thread_ids)
+        self._waits = system.WaitClock(self._pool.thread_ids, cores)
 
     def describe(self) -> Description:
         processor, host = processors.on_this_host(self._target.processor()), processors.host()
@@ -117,13 +117,12 @@ class CpuDevice:
         kernel = program.library.address("kernel")
         arguments = native.address_table([*self._arrays, self._workspace])
         samples: list[float] = []
-        undisturbed: list[float] = []
+        waited = self._waits.seconds()
         while len(samples) < _VISIT_RUNS and sum(samples) < _VISIT_S:
-            waited = self._waits.seconds()
             samples.append(self._pool.time(kernel, arguments, self._arrays[1:]))
-            if self._waits.seconds() - waited <= max(_MAX_WAIT * samples[-1], _WAKING_S):
-                undisturbed.append(samples[-1])
-        return Visit(samples, min(samples), disturbed=not undisturbed)
+        waited = self._waits.seconds() - waited
+        disturbed = waited > max(_MAX_WAIT * sum(samples), _WAKING_S)
+        return Visit(samples, min(samples), disturbed=disturbed)
 
     def mismatch(self) -> str | None:
         outputs = self._arrays[len(self._inputs) :]

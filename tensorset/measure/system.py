@@ -72,14 +72,21 @@ def pin(cores: Sequence[int]) -> None:
 
 
 class WaitClock:
-    """How long some threads of this process have been ready to run while others had their cores."""
+    """How long some threads have been ready to run while their cores were given to others.
 
-    def __init__(self, thread_ids: Sequence[int]) -> None:
+    That is to other processes or, in a virtual machine, to other guests.
+    """
+
+    def __init__(self, thread_ids: Sequence[int], cores: Sequence[int]) -> None:
         paths = [Path(f"/proc/self/task/{thread}/schedstat") for thread in thread_ids]
-        self._files = [path.open("rb", buffering=0) for path in paths if path.exists()]
+        self._threads = [path.open("rb", buffering=0) for path in paths if path.exists()]
+        self._cores = {f"cpu{core}" for core in cores}
 
     def seconds(self) -> float:
-        return sum(int(os.pread(file.fileno(), 128, 0).split()[1]) for file in self._files) / 1e9
+        queued = sum(int(os.pread(file.fileno(), 128, 0).split()[1]) for file in self._threads)
+        lines = (line.split(maxsplit=9) for line in _read(Path("/proc/stat")).splitlines())
+        stolen = sum(int(fields[8]) for fields in lines if fields[0] in self._cores)
+        return queued / 1e9 + stolen / os.sysconf("SC_CLK_TCK")
 
 
 def huge_pages(size: int) -> memoryview:
