@@ -28,7 +28,10 @@ def prepare_for_cpu(program: Program, vector_width: int) -> tuple[Block, tuple[P
     body = transform(body, vectors.settle_vector_loop)
     body = transform(unrolling.unroll_by_pragma(body), _hoist_guards)
     body = like_llvm.optimize(body, vector_width)
-    return roll_up(transform(body, like_llvm.revisit_loop), annotated), packings
+    body = transform(body, like_llvm.revisit_loop)
+    # With constant addresses, a buffer on the stack is as good as registers.
+    on_stack = unrolling.indexing_variables(body, lambda a: a.nbytes <= like_llvm.MAX_STACK_BYTES)
+    return roll_up(body, on_stack | annotated), packings
 
 
 def prepare_for_gpu(

@@ -18,7 +18,8 @@ from tensorset.schedule.state import Annotation
 
 MAX_COST = 64  # of a loop that stays unrolled, in multiply-adds
 MAX_TILE_COST = 128  # if it tells apart the totals that a loop round it adds to
-_OTHER_COST = 8  # of a store that does not accumulate, of a branch, and of a math function
+_BRANCH_COST = 4
+_OTHER_COST = 8  # of any other store, and of a math function
 
 
 def roll_up(block: Block, keep: Container[Var]) -> Block:
@@ -65,5 +66,7 @@ def _is_tile(loop: For, outside: tuple[Var, ...]) -> bool:
 
 def _cost(store: Store) -> int:
     names = [node.name for node in ir.walk(store.value) if type(node) is Op]
-    heavy = sum(name == "if" or name in MATH_FUNCTIONS for name in names)
-    return (1 if store.accumulates else _OTHER_COST) + _OTHER_COST * heavy
+    calls = sum(name in MATH_FUNCTIONS for name in names)
+    # Unrolling lets branches share their conditions, or know them.
+    own = _BRANCH_COST if "if" in names else 1 if store.accumulates else _OTHER_COST
+    return own + _OTHER_COST * calls

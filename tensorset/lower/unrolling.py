@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorset.ir import expr as ir
@@ -36,16 +37,23 @@ def unroll_by_pragma(block: Block) -> Block:
     return _unroll(block, 0)[0]
 
 
-def unroll_for_registers(block: Block) -> Block:
-    """Unroll the loops that index a small local array, as nvcc does."""
-    small = set()
+def indexing_variables(block: Block, is_chosen: Callable[[Allocate], bool]) -> set[Atom]:
+    """The variables that the addresses of the chosen buffers depend on."""
+    chosen = set()
     indexing: set[Atom] = set()
     for statement in statements(block):
-        match statement:
-            case Allocate(tensor, "local") if statement.elements <= MAX_REGISTER_ARRAY:
-                small.add(tensor)
-        for expr in expressions(statement):
-            indexing.update(*(ir.leaves(load) for load in ir.loads(expr) if load.tensor in small))
+        if isinstance(statement, Allocate) and is_chosen(statement):
+            chosen.add(statement.tensor)
+        for expr in expressions(statement) if chosen else ():
+            indexing.update(*(ir.leaves(load) for load in ir.loads(expr) if load.tensor in chosen))
+    return indexing
+
+
+def unroll_for_registers(block: Block) -> Block:
+    """Unroll the loops that index a small local array, as nvcc does."""
+    indexing = indexing_variables(
+        block, lambda array: array.scope == "local" and array.elements <= MAX_REGISTER_ARRAY
+    )
 
     def unroll(loop: Statement) -> Block:
         if isinstance(loop, For) and loop.kind == Annotation.SERIAL and loop.var in indexing:

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from cpu_programs import SIDES, by_steps, run, sampled
+from cpu_programs import FAMILY_NAMES, SIDES, by_steps, random_operator, run, sampled
 from small_tasks import double, matmul, matmul_relu, padded_conv
 
 from tensorset.codegen import llvm, processors
@@ -90,6 +90,14 @@ def test_a_vector_math_function_calls_no_library():
     task = operator_task("activation:shape=4x8,act=tanh")
     assert "tanhf" in assembly(by_steps(task))
     assert "tanhf" not in assembly(by_steps(task, ["AN", 1, 1, 2]))
+
+
+def test_kernels_compile_for_avx512():
+    zen4 = processors.named("x86_64-linux-gnu", "znver4", None)
+    assert "zmm" in inner_loop(assembly(tiled(4, 16, ["AN", 2, 4, 2]), zen4))
+    for name in FAMILY_NAMES:
+        for schedule in sampled(operator_task(random_operator(name, Random(name))), 3):
+            assert "kernel:" in assembly(schedule, zen4)
 
 
 def test_kernels_and_the_runtime_compile_for_aarch64():
