@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tensorset.ir import expr as ir
 from tensorset.ir.expr import Op
-from tensorset.ir.index import Var
+from tensorset.ir.index import Atom, Var
 from tensorset.ir.scalars import MATH_FUNCTIONS
 from tensorset.lower.program import Block, Compound, For, Statement, Store, stores_in, with_body
 from tensorset.schedule.state import Annotation
@@ -22,14 +22,14 @@ _BRANCH_COST = 4
 _OTHER_COST = 8  # of any other store, and of a math function
 
 
-def roll_up(block: Block, keep: Container[Var]) -> Block:
+def roll_up(block: Block, keep: Container[Atom]) -> Block:
     """The loops of the variables in `keep` stay unrolled."""
     return _Roller(keep).block(block, ())[0]
 
 
 @dataclass
 class _Roller:
-    keep: Container[Var]
+    keep: Container[Atom]
 
     def block(self, block: Block, outside: tuple[Var, ...]) -> tuple[Block, int | None]:
         """The result and its cost, or None for that if it holds a loop.
