@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--sources", nargs="+", default=["tenset", "modern"])
     parser.add_argument("--programs", type=int, default=1, help="for each task and target")
     parser.add_argument("--time-budget", type=float, help="seconds of measuring")
+    parser.add_argument("--threads", type=int, help="of each program")
     args = parser.parse_args()
 
     data = tensorset.open(args.dataset)
@@ -26,7 +27,7 @@ def main() -> None:
         have = data.read("programs", filter={"target_kind": target})["task_id"].to_pylist()
         without += len(tasks - set(have))
         print(f"{target}: {len(set(have))} of {len(tasks)} tasks have programs", flush=True)
-    result = data.measure(time_budget=args.time_budget, say=print)
+    result = data.measure(threads=args.threads, time_budget=args.time_budget, say=print)
     rows = data.measurements().to_pylist()
     statuses = Counter(row["status"] for row in rows)
     good = {row["task_id"] for row in rows if row["status"] == "ok"}

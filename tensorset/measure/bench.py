@@ -155,8 +155,9 @@ class Bench:
                 self._visit(batch, trial)
             if any(trial.status == "ok" and trial.visits[-1].disturbed for trial in due):
                 self._patience_s -= time.monotonic() - began
-        if all(not visit.disturbed for trial in trials for visit in trial.visits[-1:]):
-            self._patience_s = PATIENCE_S
+        # Patience comes back with undisturbed work, not with one lucky visit on a busy machine.
+        calm = sum(sum(visit.samples) for trial in trials for visit in trial.undisturbed)
+        self._patience_s = min(max(self._patience_s, 0) + calm, PATIENCE_S)
         self._note_gaps(batch, [trial for trial in trials if trial.status == "ok"])
         for trial in trials:
             trial.binary = None
