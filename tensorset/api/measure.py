@@ -100,7 +100,7 @@ def measure(
         with _turns(store, benches, say):
             for group in _by_hardware(benches):
                 plan = Plan(store, group, task_ids, seed, again, retry_failed, limit)
-                _Session(plan, timeout, verbose, result, say).run(limits, progress)
+                _Measuring(plan, timeout, verbose, result, say).run(limits, progress)
     if result.measured:
         compact(store)
     result.seconds = time.monotonic() - began
