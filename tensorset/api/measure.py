@@ -142,7 +142,7 @@ def _by_hardware(benches: Sequence[Bench]) -> list[list[Bench]]:
 
 
 @dataclass
-class _Session:
+class _Measuring:
     plan: Plan
     timeout: float | None
     verbose: bool
