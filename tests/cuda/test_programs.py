@@ -10,6 +10,7 @@ from naive_kernel import FUNCTIONS, STEPS
 from random_formulas import random_task
 from small_tasks import row_sums
 
+import tensorset
 from tensorset.codegen import nvptx
 from tensorset.codegen.compiler import gpu_module
 from tensorset.ir import expr as ir
@@ -27,6 +28,15 @@ def test_every_operator_family_is_listed():
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_sampled_programs(gpu, operator):
     check(gpu, sampled(operator_task(operator), 7))
+
+
+def test_a_sample_of_the_suites_smaller_tasks(gpu, tmp_path):
+    data = tensorset.open(tmp_path)
+    data.extract("modern", "mobilenet_v3", "densenet_121", "dcgan", "bert_tiny")
+    tasks = [Task.from_definition(text) for text in data.tasks()["definition"].to_pylist()]
+    small = [t for t in tasks if t.flops < 4e6 and sum(x.size for x in t.tensors) < 4e5]
+    for task in Random(0).sample(sorted(small, key=lambda task: task.id), 60):
+        check(gpu, sampled(task, 1))
 
 
 def test_random_formulas(gpu):
