@@ -25,10 +25,10 @@ from tensorset.lower.program import (
     uses,
     with_body,
 )
+from tensorset.schedule.kernels import MAX_COPIED_VTHREADS
 from tensorset.schedule.state import BOUND, THREADS, Annotation
 
 WARP = 32
-MAX_VTHREAD_COPIES = 15  # TVM makes a loop of any more
 
 
 def sink_virtual_thread(loop: Statement) -> Block:
@@ -39,7 +39,7 @@ def sink_virtual_thread(loop: Statement) -> Block:
     if not isinstance(loop, For) or loop.kind != Annotation.VTHREAD:
         return (loop,)
     var = loop.var
-    kind = Annotation.UNROLL if var.extent <= MAX_VTHREAD_COPIES else Annotation.SERIAL
+    kind = Annotation.UNROLL if var.extent <= MAX_COPIED_VTHREADS else Annotation.SERIAL
 
     def sink(statement: Statement) -> Statement:
         vector = isinstance(statement, For) and statement.kind == Annotation.VECTORIZE

@@ -58,6 +58,7 @@ class CpuDevice:
         self._target = target
         self._pool = native.ThreadPool(cores, pinned=True)
         self._waits = system.WaitClock(self._pool.thread_ids, cores)
+        self._memory_bytes = system.usable_memory()
 
     def describe(self) -> Description:
         processor, host = processors.on_this_host(self._target.processor()), processors.host()
@@ -70,7 +71,7 @@ class CpuDevice:
             identity="",
             model=system.cpu_model(),
             cores=system.cpu_count(),
-            memory_bytes=system.usable_memory(),
+            memory_bytes=self._memory_bytes,
             caches=system.cpu_caches(),
             limits={"triple": host.machine.triple, "cpu": host.machine.cpu, "features": features},
         )
@@ -92,7 +93,7 @@ class CpuDevice:
 
     def load(self, binary: CpuKernel) -> _Loaded:
         size = binary.needs.workspace_bytes(self._pool.threads)
-        if size > system.usable_memory() // 2:
+        if size > self._memory_bytes // 2:
             raise DeviceError(f"out of memory: the program needs {size / 2**30:.1f} GiB of buffers")
         if size > self._workspace.size:
             self._workspace = np.frombuffer(system.huge_pages(size + size // 4), np.uint8)

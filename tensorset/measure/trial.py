@@ -28,14 +28,19 @@ class Trial:
         return [visit for visit in self.visits if not visit.disturbed]
 
     @property
+    def _counted(self) -> list[Visit]:
+        """The visits that the label is made of."""
+        return self.undisturbed or self.visits
+
+    @property
     def latency(self) -> float:
         """Whatever else the machine does can only add to a run's time."""
-        return min(visit.latency for visit in self.undisturbed or self.visits)
+        return min(visit.latency for visit in self._counted)
 
     @property
     def gap(self) -> float | None:
         """How far the second best visit is behind the best."""
-        return _gap(self.undisturbed or self.visits)
+        return _gap(self._counted)
 
     def is_settled(self, policy: Policy, patient: bool) -> bool:
         """Whether no further visit is due. Disturbed ones count only once patience has run out."""
@@ -54,7 +59,7 @@ class Trial:
         row = {"program_id": self.program_id, "status": self.status, "timestamp": time.time()}
         if self.status != "ok":
             return row | {"error": self.error, "costs_s": []}
-        visits = self.undisturbed or self.visits
+        visits = self._counted
         best = min(visits, key=lambda visit: visit.latency)
         return row | {
             "latency_s": best.latency,
